@@ -1,0 +1,34 @@
+# make engine CONFIG=configs/swin.yaml [BACKEND=cuda] [SET="precision=bf16 dims.batch=8"] [BUNDLE=build/swin]
+# make test | lint | sanitize
+# make bench [ONLY=swin-t/b32] [WEIGHTS=swin_tiny.safetensors]
+#
+# If PYTHON already has what a target needs, it is used as it is, with no network. Otherwise .venv is set up.
+PYTHON ?= python3
+CONFIG ?= configs/swin.yaml
+
+quote = '$(subst ','\'',$(1))'
+with = python="$$($(PYTHON) scripts/bootstrap.py $(1))" && "$$python"
+assignments = $(foreach item,$(if $(BACKEND),backend=$(BACKEND)) $(value SET),--set $(call quote,$(item)))
+
+.PHONY: engine validate compile build verify profile test lint sanitize bench clean
+
+engine validate compile build verify profile:
+	@$(call with) -m pipeline $@ $(call quote,$(value CONFIG)) $(assignments) $(if $(BUNDLE),--out $(call quote,$(value BUNDLE)))
+
+test:
+	@$(call with,test) -m pytest $(ARGS)
+
+lint:
+	@$(call with,lint) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy && \
+	  git ls-files -z '*.cu' '*.cuh' '*.h' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
+
+sanitize:
+	@$(call with,test) -m pytest -q -m gpu tests/ops tests/graph --hypothesis-profile=brief $(ARGS) && \
+	  for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    "$$python" -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS) || exit; done
+
+bench:
+	@$(call with,bench) -m benchmarks --only $(call quote,$(ONLY)) $(if $(WEIGHTS),--weights $(call quote,$(value WEIGHTS)))
+
+clean:
+	rm -rf build

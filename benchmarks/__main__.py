@@ -1,0 +1,65 @@
+"""`make bench`: prints a table, and writes it as JSON."""
+
+import fnmatch
+import tempfile
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from pipeline.errors import MachineError
+from pipeline.files import write_json
+from pipeline.report.tables import Table
+from pipeline.report.terminal import print_table
+from pipeline.runtime.gpu import find_gpu
+
+T = TypeVar("T")
+
+
+def main(
+    only: Annotated[str, typer.Option(help="Cases, groups or globs, as in 'swin-t/b32 swin-b'.")] = "",
+    weights: Annotated[Path | None, typer.Option(help="A local copy of Swin-T's weights.")] = None,
+    out: Path = Path("build/bench.json"),
+) -> None:
+    if isinstance(gpu := find_gpu(), str):
+        typer.echo(f"error: cannot benchmark: {gpu}", err=True)
+        raise typer.Exit(MachineError.exit_code)
+    import torch
+
+    from benchmarks import swin
+
+    patterns = [form for word in only.replace(",", " ").split() or ["*"] for form in (word, f"{word}[/-]*")]
+
+    def chosen(cases: Iterable[T]) -> list[T]:
+        return [case for case in cases if any(fnmatch.fnmatch(str(case), pattern) for pattern in patterns)]
+
+    if not chosen(swin.CASES):
+        raise typer.BadParameter(f"'{only}' matches none of {', '.join(map(str, swin.CASES))}")
+    results = []
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for result in swin.run(chosen(swin.CASES), Path(scratch), weights):
+            results.append(result)
+            rows = [asdict(result) | {"speedup": result.speedup} for result in results]
+            write_json(out, {"device": gpu.name, "backend": "cuda", "torch": torch.__version__, "results": rows})
+    cells = [
+        [
+            r.case,
+            r.peer,
+            f"{r.ms:.4f}",
+            f"{r.peer_ms:.4f}",
+            f"{r.speedup:.2f}x",
+            f"{r.relative_error:.1e}",
+            ", ".join(f"{value} {key}" for key, value in r.notes.items()),
+        ]
+        for r in results
+    ]
+    print_table(
+        Table(f"The cuda back end on {gpu.name}", ["case", "peer", "ms", "peer ms", "speed", "error", ""], cells, 2)
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)

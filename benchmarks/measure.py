@@ -1,0 +1,88 @@
+"""Timing, and the record of one comparison."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline.runtime.engine import Engine
+from pipeline.stages.build import build_bundle
+from pipeline.stages.compile import Compiled
+
+WARMUP, RUNS, ROUNDS = 10, 40, 3
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    ms: float
+    peer: str
+    peer_ms: float
+    relative_error: float
+    """Of the outputs that were timed, against an independent reference."""
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float:
+        return self.peer_ms / self.ms
+
+
+Timer = Callable[[], list[float]]
+
+
+def start(compiled: Compiled, folder: Path) -> Engine:
+    """Skips the CPU reference, which is slow at these sizes. Each case checks its outputs on the GPU."""
+    folder.mkdir(parents=True)
+    return Engine(build_bundle(compiled, folder))
+
+
+def engine_timer(engine: Engine, inputs: Mapping[str, Any]) -> Timer:
+    return lambda: engine.time(inputs, WARMUP, RUNS).milliseconds
+
+
+def graph_timer(function: Callable[[], object]) -> Timer:
+    """Times a PyTorch function as `Engine.time` does an engine: one CUDA graph, replayed between events."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            function()
+    with torch.cuda.graph(graph, stream=stream):
+        function()
+
+    def time(_keep_alive: object = function) -> list[float]:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS + 1)]
+        with torch.cuda.stream(stream):
+            for _ in range(WARMUP):
+                graph.replay()
+            events[0].record()
+            for event in events[1:]:
+                graph.replay()
+                event.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
+    return time
+
+
+def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
+    """The rivals take turns, so that they see the same clocks and temperature."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(ROUNDS):
+        for name, timer in timers.items():
+            samples[name] += timer()
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def relative_error(found: Any, reference: torch.Tensor) -> float:
+    return float((torch.from_dlpack(found).float() - reference.float()).norm() / reference.float().norm())
+
+
+def checked(error: float, limit: float, case: str) -> float:
+    if not error <= limit:
+        raise RuntimeError(f"{case}: the relative error is {error:.3g}, over the limit of {limit:g}")
+    return error

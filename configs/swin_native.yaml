@@ -1,0 +1,3 @@
+# Swin-T on TensorRT's own layers, with no plugins.
+extends: swin.yaml
+impl: native

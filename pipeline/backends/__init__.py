@@ -1,0 +1,1 @@
+"""Turns a lowered network into the files that a back end runs."""

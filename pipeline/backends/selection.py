@@ -1,0 +1,61 @@
+"""Chooses the back end, and the GPU architectures to compile for."""
+
+from dataclasses import dataclass
+
+from pipeline.errors import MachineError
+from pipeline.graph.lowering import IMPLEMENTATIONS, conflicts
+from pipeline.graph.network import Network
+from pipeline.runtime import editions
+from pipeline.runtime.gpu import Gpu
+
+DEFAULT_ARCHITECTURE = 90
+
+
+@dataclass(frozen=True)
+class Selection:
+    backend: str
+    passed_over: dict[str, str]
+    """The back ends before it, each with the reason."""
+
+
+def cannot_build(backend: str, gpu: Gpu | str) -> str | None:
+    if backend == "cuda":
+        return None
+    version = editions.installed_version(backend)
+    if version is None:
+        return f"it is not installed ({editions.INSTALL[backend]})"
+    if backend == "tensorrt" and tuple(map(int, version.split(".")[:2])) < (10, 13):
+        return f"version {version} is older than 10.13"
+    return f"it builds only on a GPU, and there is {gpu}" if backend == "tensorrt" and isinstance(gpu, str) else None
+
+
+def cannot_run(backend: str, gpu: Gpu | str) -> str | None:
+    if isinstance(gpu, str):
+        return gpu
+    if backend == "tensorrt-rtx" and gpu.architecture not in editions.RTX_ARCHITECTURES:
+        return f"TensorRT-RTX does not run on the {gpu.name}"
+    return None
+
+
+def select(network: Network, asked: str, gpu: Gpu | str) -> Selection:
+    """`gpu` is the local GPU, or why there is none. A back end that was asked for by name has no conflicts."""
+    if asked != "auto":
+        if reason := cannot_build(asked, gpu):
+            hint = "" if conflicts(network, "cuda") else ". The cuda back end can build this config: set backend=cuda"
+            raise MachineError(f"cannot use the {asked} back end: {reason}{hint}")
+        return Selection(asked, {})
+    reasons: dict[str, str] = {}
+    only_builds = None
+    for backend in IMPLEMENTATIONS:
+        clashes = conflicts(network, backend)
+        reason = f"op {clashes[0][0].name}: {clashes[0][1]}" if clashes else cannot_build(backend, gpu)
+        if not reason and isinstance(gpu, Gpu) and (reason := cannot_run(backend, gpu)):
+            only_builds = backend
+        if not reason:
+            return Selection(backend, reasons)
+        reasons[backend] = reason
+    if only_builds:  # a portable engine for other GPUs is better than none
+        return Selection(only_builds, {name: reason for name, reason in reasons.items() if name != only_builds})
+    raise MachineError(
+        "\n  ".join(["no back end here can build this config:", *(f"{b}: {r}" for b, r in reasons.items())])
+    )

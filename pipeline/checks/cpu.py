@@ -1,0 +1,72 @@
+"""Runs a network on the CPU with ONNX Runtime: as the float32 reference, or as a simulation of lower precision."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import TensorProto, helper
+
+from pipeline.dtypes import widened
+from pipeline.errors import PipelineError
+from pipeline.graph.export import Exporter
+from pipeline.graph.network import Network
+
+_NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+class CpuModel:
+    """Floating inputs and outputs are float32, whatever the network declares."""
+
+    def __init__(self, network: Network) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="trt-pipeline-")
+        path = Path(self._folder.name) / "network.onnx"
+        exporter = Exporter(network, path.parent)
+        exporter.write(path, exporter.simulated)
+        onnx.save(round_like_the_gpu(onnx.load(path, load_external_data=False)), path)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        # Later levels fuse nodes, and so drop the rounding between them or quantise in ways of their own.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise PipelineError(f"ONNX Runtime cannot load the network: {error}") from None
+        self._outputs = list(network.outputs)
+
+    def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        feed = {name: np.asarray(array, widened(array.dtype.name), order="C") for name, array in inputs.items()}
+        try:
+            return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
+        except Exception as error:
+            raise PipelineError(f"ONNX Runtime cannot run the network: {error}") from None
+
+
+def round_like_the_gpu(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Holds every 16-bit tensor in float32, rounded to its own type as each node writes it.
+
+    ONNX Runtime's CPU provider would skip that rounding in float16, and lacks most ops in bfloat16.
+    """
+    graph = onnx.shape_inference.infer_shapes(model, check_type=True).graph
+    types = {info.name: info.type.tensor_type.elem_type for info in [*graph.value_info, *graph.output]}
+    nodes = []
+    for tensor in model.graph.initializer:
+        if tensor.data_type in _NARROW:
+            nodes.append(helper.make_node("Cast", [f"{tensor.name}~"], [tensor.name], to=TensorProto.FLOAT))
+            tensor.name += "~"
+    for node in graph.node:
+        nodes.append(node)
+        for index, name in enumerate(node.output):
+            if types.get(name) in _NARROW:
+                node.output[index] = f"{name}~"
+                nodes.append(helper.make_node("Cast", [f"{name}~"], [f"{name}~~"], to=types[name]))
+                nodes.append(helper.make_node("Cast", [f"{name}~~"], [name], to=TensorProto.FLOAT))
+    for info in [*model.graph.input, *model.graph.output]:
+        if info.type.tensor_type.elem_type in _NARROW:
+            info.type.tensor_type.elem_type = TensorProto.FLOAT
+    del model.graph.node[:], model.graph.value_info[:]
+    model.graph.node.extend(nodes)
+    return model

@@ -1,0 +1,113 @@
+"""Finds nvcc and the libraries that kernels use, and runs it."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from cuda import pathfinder
+
+from pipeline.compiler.units import PLUGIN_SRC, Unit
+from pipeline.errors import InputError, MachineError, PipelineError
+
+INSTALL = "pip install 'cuda-toolkit[nvcc,cccl]==13.0.*'"
+_FLAGS = ["-std=c++17", "-O3", "-shared", "-lineinfo", "--expt-relaxed-constexpr", "-diag-suppress=177"]
+_HOST_FLAGS = ["-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--exclude-libs=ALL"]
+
+
+@dataclass(frozen=True)
+class Target:
+    architectures: tuple[int, ...]
+    portable: bool = False
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    nvcc: str
+    version: str
+    host_version: str
+
+
+def _version(*command: str) -> str:
+    try:
+        return subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+@functools.cache
+def find_toolchain() -> Toolchain:
+    """$NVCC if it is set; or else the first CUDA 13 nvcc on the PATH, in NVIDIA's wheels or in $CUDA_HOME."""
+    chosen = os.environ.get("NVCC")
+    seen = []
+    for nvcc in filter(
+        None, [chosen] if chosen else [shutil.which("nvcc"), pathfinder.find_nvidia_binary_utility("nvcc")]
+    ):
+        release = re.search(r"\bV(\d+\.\d+\.\d+)", _version(nvcc))
+        if release and release[1].startswith("13."):
+            if not (host := _version(os.environ.get("NVCC_CCBIN", "g++"))):
+                raise MachineError("nvcc needs a C++ compiler, and g++ was not found. Install it, or set NVCC_CCBIN")
+            return Toolchain(nvcc, release[1], host.splitlines()[0])
+        seen.append(f" ({nvcc} is {release[1] if release else 'not usable'})")
+    raise MachineError(f"plugins need nvcc from CUDA 13, and none was found{''.join(seen)}. Run: {INSTALL}")
+
+
+@functools.cache
+def _library_flags(library: str) -> list[str]:
+    if library == "cutlass":
+        package = importlib.util.find_spec("cutlass_library")
+        if not (package and package.origin):
+            raise MachineError("the Hopper kernels need CUTLASS's headers. Run: pip install 'nvidia-cutlass==4.2.*'")
+        return ["-isystem", str(Path(package.origin).parent / "source" / "include")]
+    headers = pathfinder.find_nvidia_header_directory("cublas")
+    if not headers:
+        raise MachineError("cuBLASLt's headers were not found. Run: pip install 'nvidia-cublas==13.*'")
+    folders = [Path(headers).parent / name for name in ("lib", "lib64", f"lib/{os.uname().machine}-linux-gnu")]
+    # After nvcc's own headers, as a wheel's folder may hold those of another CUDA release.
+    return [f"-Xcompiler=-idirafter{headers}", *(f"-L{folder}" for folder in folders), "-l:libcublasLt.so.13"]
+
+
+def flags(unit: Unit, target: Target) -> list[str]:
+    hopper = "cutlass" in unit.libraries and 90 in target.architectures and not target.portable
+    names = [f"{number}a" if hopper and number == 90 else str(number) for number in target.architectures]
+    libraries = [library for library in unit.libraries if hopper or library != "cutlass"]
+    return [
+        *_FLAGS,
+        *_HOST_FLAGS,
+        "-DNDEBUG",
+        f"-DPIPELINE_HOPPER={int(hopper)}",
+        *(f"-gencode=arch=compute_{name},code=sm_{name}" for name in names),
+        *(flag for library in libraries for flag in _library_flags(library)),
+    ]
+
+
+def run_nvcc(toolchain: Toolchain, unit: Unit, options: list[str], folder: Path) -> tuple[Path, list[Path]]:
+    """Compiles in the empty `folder`. Returns the library, and every file that went into it."""
+    # nvcc hands its arguments to a shell, so folders whose names users choose go in as links.
+    links = {"builtin": PLUGIN_SRC, "source": unit.source.parent}
+    for name, path in links.items():
+        (folder / name).symlink_to(path.absolute())
+    (folder / "kernel_source.cu").symlink_to(unit.source.absolute())
+    parts = [
+        '#include "common/plugin.cuh"',
+        unit.preamble,
+        '#include "kernel_source.cu"',
+        '#include "common/exports.cuh"',
+    ]
+    (folder / "plugin.cu").write_text("\n".join(parts) + "\n")
+    wheel_libraries = Path(toolchain.nvcc).parents[1] / "lib" if Path(toolchain.nvcc).is_absolute() else "."
+    command = [toolchain.nvcc, "plugin.cu", "-o", "plugin.so", "-MD", "-MF", "plugin.d", "-Isource", "-Ibuiltin"]
+    done = subprocess.run(
+        [*command, f"-L{wheel_libraries}", *options], cwd=folder, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        output = (done.stdout + done.stderr).replace("kernel_source.cu", str(unit.source)).strip()
+        kind = PipelineError if unit.source.is_relative_to(PLUGIN_SRC) else InputError
+        raise kind(f"nvcc could not compile {unit.source}:\n{output}")
+    rule = (folder / "plugin.d").read_text().partition(":")[2].replace("\\\n", " ")
+    listed = {(folder / name.replace("\\ ", " ")).resolve() for name in re.findall(r"(?:\\ |\S)+", rule)}
+    return folder / "plugin.so", sorted(listed - {(folder / "plugin.cu").resolve()})

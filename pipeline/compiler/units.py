@@ -1,0 +1,39 @@
+"""The source that nvcc gets for a kernel. Ops that need the same source share one library."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.compiler.attrs import lay_out
+from pipeline.ops.base import Kernel
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the kernel sources inside the package; a checkout, beside it.
+PLUGIN_SRC = _PACKAGE / "plugin_src" if (_PACKAGE / "plugin_src").is_dir() else _PACKAGE.parent / "plugin_src"
+
+
+@dataclass(frozen=True)
+class Unit:
+    label: str
+    source: Path
+    preamble: str
+    """The constants and types that the source is compiled with."""
+    libraries: tuple[str, ...]
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The libraries that must be loaded before it. CUTLASS is only headers."""
+        return tuple(name for name in self.libraries if name != "cutlass")
+
+
+def _constant(name: str, value: bool | int | str) -> str:
+    if isinstance(value, str):
+        return f"using {name} = {value};"
+    return f"constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {str(value).lower()};"
+
+
+def unit_of(kernel: Kernel) -> Unit:
+    lines = [_constant(name, value) for name, value in kernel.constants.items()]
+    preamble = "\n".join([*lines, lay_out(kernel.attrs).declaration, "using Call = CallOf<Attrs>;"])
+    if isinstance(kernel.source, Path):
+        return Unit("custom", kernel.source, preamble, kernel.libraries)
+    return Unit(kernel.source, PLUGIN_SRC / kernel.source / "kernel.cu", preamble, kernel.libraries)

@@ -1,0 +1,165 @@
+"""Expands blocks, repeats and conditions into a flat list of ops with full names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.config.fields import parse
+from pipeline.config.schema import Block, BlockEntry, Choice, Entry, OpEntry
+from pipeline.config.templates import Filler
+from pipeline.config.tree import Map, Seq, locate
+from pipeline.errors import ConfigError, Problem, Where, suggest
+
+MAX_OPS = 50_000
+MAX_NESTING = 16
+
+
+@dataclass(frozen=True)
+class FlatOp:
+    name: str
+    entry: OpEntry
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    inherited: Choice
+    """From the blocks around it."""
+    scope: Mapping[str, Any]
+    tree: Map
+    where: Where
+
+    def at(self, *path: Any) -> Where:
+        return locate(self.tree, path, self.where)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """The inside of one use of a block, or the top level."""
+
+    scope: Mapping[str, Any]
+    prefix: str = ""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    choice: Choice = field(default_factory=Choice)
+    blocks: tuple[str, ...] = ()
+
+    def tensors(self, names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(self.arguments.get(name, self.prefix + name) for name in names)
+
+
+class Expander:
+    def __init__(
+        self, blocks: Mapping[str, tuple[Block, Map] | None], scope: Mapping[str, Any], filler: Filler
+    ) -> None:
+        self.blocks, self.scope, self.filler, self.problems = blocks, scope, filler, filler.problems
+        self.ops: list[FlatOp] = []
+        self.aliases: dict[str, tuple[str, Where]] = {}
+        """Other names for tensors: the results of blocks and of skipped entries."""
+        self.broken: set[str] = set()
+        """Results of entries that have a mistake. Their users are not blamed as well."""
+        self.entries = 0
+
+    def expand(self, entries: Seq, inputs: Sequence[str]) -> None:
+        self._entries(entries, _Frame(self.scope), tuple(inputs))
+
+    def _entries(self, entries: Seq, frame: _Frame, previous: tuple[str, ...]) -> tuple[str, ...]:
+        for index, tree in enumerate(entries):
+            previous = self._entry(tree, entries.places[index], frame, previous)
+        return previous
+
+    def _count(self, entries: int, where: Where) -> None:
+        if self.entries + entries > MAX_OPS:
+            raise ConfigError(Problem(where, f"the config expands to more than {MAX_OPS:,} ops and blocks"))
+
+    def _entry(self, tree: Any, where: Where, frame: _Frame, previous: tuple[str, ...]) -> tuple[str, ...]:
+        self.entries += 1
+        self._count(0, where)
+        is_block = isinstance(tree, Map) and "block" in tree
+        head = tree
+        if is_block:  # its params are filled once per repeat
+            head = Map()
+            for key in tree.keys() - {"params"} if isinstance(tree.get("params"), Map) else tree:
+                head.put(key, tree[key], tree.places[key])
+        before = len(self.problems)
+        head = self.filler.fill(head, frame.scope, where)
+        model: type[OpEntry | BlockEntry] = BlockEntry if is_block else OpEntry
+        entry = parse(model, head, where, self.problems, frame.scope) if len(self.problems) == before else None
+        if entry is None:
+            named = (head.get("outputs") or head.get("name")) if isinstance(head, Map) else None
+            return self._break(frame.tensors([str(name) for name in (named if isinstance(named, list) else [named])]))
+        inputs = previous if entry.inputs is None else frame.tensors(entry.inputs)
+        outputs = tuple(frame.prefix + name for name in entry.outputs or [entry.name])
+        if shadowed := frame.arguments.keys() & (entry.outputs or [entry.name]):
+            self.problems.append(Problem(where, f"'{shadowed.pop()}' is already an input of the block; rename it"))
+        if not entry.when:
+            return self._alias(outputs, inputs[: len(outputs)], where)
+        if isinstance(entry, BlockEntry):
+            results = self._block(entry, tree, where, frame, inputs)
+            return self._break(outputs) if results is None else self._alias(outputs, results, where)
+        self.ops.append(
+            FlatOp(frame.prefix + entry.name, entry, inputs, outputs, frame.choice, frame.scope, head, where)
+        )
+        return outputs
+
+    def _break(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        self.broken.update(names)
+        return names
+
+    def _alias(self, names: tuple[str, ...], tensors: tuple[str, ...], where: Where) -> tuple[str, ...]:
+        if len(names) != len(tensors):
+            self.problems.append(Problem(where, f"it has {len(tensors)} results, but `outputs` names {len(names)}"))
+            return self._break(names)
+        for name, tensor in zip(names, tensors, strict=True):
+            if name in self.aliases:
+                self.problems.append(Problem(where, f"'{name}' is already defined at {self.aliases[name][1]}"))
+            self.aliases[name] = (tensor, where)
+        return names
+
+    def _block(
+        self, entry: BlockEntry, tree: Map, where: Where, frame: _Frame, inputs: tuple[str, ...]
+    ) -> tuple[str, ...] | None:
+        before = len(self.problems)
+        at = tree.places["block"]
+        if entry.block not in self.blocks:
+            self.problems.append(Problem(at, f"unknown block '{entry.block}'; {suggest(entry.block, self.blocks)}"))
+        elif entry.block in frame.blocks:
+            self.problems.append(Problem(at, "a cycle: " + " -> ".join([*frame.blocks, entry.block])))
+        elif len(frame.blocks) >= MAX_NESTING:
+            self.problems.append(Problem(at, f"blocks nest more than {MAX_NESTING} deep"))
+        if len(self.problems) > before or not (found := self.blocks[entry.block]):
+            return None
+        block, block_tree = found
+        given = tree.get("params") or Map()
+        for name in given.keys() - block.params.keys():
+            message = f"block '{entry.block}' has no param '{name}'; {suggest(name, block.params)}"
+            self.problems.append(Problem(given.places[name], message))
+        for name in [name for name, default in block.params.items() if default is None and name not in given]:
+            self.problems.append(Problem(where, f"block '{entry.block}' needs the param '{name}'"))
+        self._count(entry.repeat or 0, tree.places.get("repeat", where))
+        for index in range(1 if entry.repeat is None else entry.repeat):
+            if len(inputs) != len(block.inputs):
+                message = f"block '{entry.block}' takes {len(block.inputs)} inputs, but gets {len(inputs)}"
+                self.problems.append(Problem(where, message))
+            name = frame.prefix + entry.name + ("" if entry.repeat is None else f".{index}")
+            scope = self._scope(block_tree, given, {**frame.scope, entry.index: index}, name)
+            if len(self.problems) > before:
+                return None
+            arguments = dict(zip(block.inputs, inputs, strict=True))
+            inner = _Frame(scope, f"{name}.", arguments, _inherit(entry, frame.choice), (*frame.blocks, entry.block))
+            last = self._entries(block_tree["ops"], inner, inputs)
+            results = inner.tensors(block.outputs) if block.outputs else last
+            if entry.repeat is not None and len(results) == 1:
+                self._alias((name,), results, where)
+            # Each repeat takes the results of the one before; any further inputs stay as they are.
+            inputs = results + inputs[len(results) :]
+            before = len(self.problems)
+        return inputs[: len(entry.outputs or [entry.name])] if entry.repeat == 0 else results
+
+    def _scope(self, block: Map, given: Map, outer: Mapping[str, Any], name: str) -> dict[str, Any]:
+        values = {key: self.filler.fill(value, outer, given.places[key]) for key, value in given.items()}
+        defaults = Map()
+        for key, value in block.get("params", {}).items():
+            if key not in given:
+                defaults.put(key, value, block["params"].places[key])
+        return self.filler.params(defaults, {**self.scope, **values, "scope": name})
+
+
+def _inherit(entry: Entry, outer: Choice) -> Choice:
+    return Choice.model_construct(precision=entry.precision or outer.precision, impl=entry.impl or outer.impl)

@@ -1,0 +1,117 @@
+"""Turns a config file into typed parts, going on past mistakes so that all of them are found at once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.blocks import Expander, FlatOp
+from pipeline.config.fields import M, Model, Name, parse
+from pipeline.config.layers import read_layers, resolve_path
+from pipeline.config.schema import Block, Input, Names, Output, Range, Settings
+from pipeline.config.templates import Filler
+from pipeline.config.tree import Map, Seq, locate
+from pipeline.dims import Dim
+from pipeline.errors import ConfigError, Problem, Where, suggest
+
+KEYS = (*Settings.model_fields, *Names.model_fields, "extends", "inputs", "blocks", "ops", "outputs")
+
+
+class _InputName(Model):
+    name: Name
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    tree: Map
+    """As written, after `extends` and `--set`."""
+    settings: Settings
+    profiles: list[dict[str, Range]]
+    """The dynamic dims of each profile. There is at least one profile."""
+    inputs: dict[str, Input]
+    ops: list[FlatOp]
+    outputs: list[tuple[Output, Where]]
+    aliases: dict[str, tuple[str, Where]]
+    broken: set[str]
+    """Tensors whose definition has a mistake."""
+
+    @property
+    def name(self) -> str:
+        return self.settings.name or self.path.stem
+
+    def at(self, *path: Any) -> Where:
+        return locate(self.tree, path, Where(str(self.path), 1))
+
+    def file(self, text: str, *key: str) -> Path:
+        """The path `text`, which stands at `key`."""
+        return resolve_path(text, self.at(*key))
+
+
+def load_config(path: Path, overrides: Mapping[str, Any], problems: list[Problem]) -> Config:
+    """Adds mistakes to `problems`, and raises only when they leave nothing more to check."""
+    tree = read_layers(path, overrides)
+    top = Where(str(path), 1)
+    for key in [key for key in tree if key not in KEYS]:
+        problems.append(Problem(tree.places[key], f"unknown key '{key}'; {suggest(key, KEYS)}"))
+    filler = Filler(problems)
+    before = len(problems)
+    params = filler.params(tree.get("params"), {})
+    sizes = filler.fill(_only(tree, ["dims", "profiles"]), params, top)
+    if tree.get("params") is not None:
+        sizes.put("params", tree["params"], tree.places["params"])
+    names = parse(Names, sizes, top, problems, params) if len(problems) == before else None
+    settings = _settings(filler.fill(_only(tree, Settings.model_fields), params, top), top, problems, params)
+    if names is None:
+        raise ConfigError(*problems)
+
+    profiles = [names.dims | profile for profile in names.profiles] or [names.dims]
+    scope = dict(params)
+    for name, first in profiles[0].items():
+        fixed = all(profile[name].min == profile[name].max == first.min for profile in profiles)
+        scope[name] = first.min if fixed else Dim.named(name)
+    profiles = [{name: span for name, span in p.items() if isinstance(scope[name], Dim)} for p in profiles]
+
+    def section(key: str, kind: type[Map | Seq], required: bool = True) -> Any:
+        value = tree.get(key)
+        if (value and isinstance(value, kind)) or not (value or required):
+            return value or kind()
+        expected = "mapping" if kind is Map else "list"
+        problems.append(Problem(locate(tree, [key], top), f"'{key}' must be a {expected} with at least one entry"))
+        return kind()
+
+    def typed(model: type[M], parent: Map | Seq, key: Any) -> M | None:
+        before = len(problems)
+        filled = filler.fill(parent[key], scope, parent.places[key])
+        return parse(model, filled, parent.places[key], problems, scope) if len(problems) == before else None
+
+    declared = section("inputs", Map)
+    for name in declared:
+        parse(_InputName, {"name": name}, declared.places[name], problems)
+    inputs = {name: parsed for name in declared if (parsed := typed(Input, declared, name))}
+    blocks: dict[str, tuple[Block, Map] | None] = {}
+    for name, body in section("blocks", Map, required=False).items():
+        block = parse(Block, body, tree["blocks"].places[name], problems)
+        blocks[name] = (block, body) if block else None
+    expander = Expander(blocks, scope, filler)
+    expander.expand(section("ops", Seq), list(declared))
+    listed = section("outputs", Seq)
+    outputs = [(output, listed.places[i]) for i in range(len(listed)) if (output := typed(Output, listed, i))]
+    if not declared or not expander.entries:
+        raise ConfigError(*problems)
+    broken = expander.broken | (declared.keys() - inputs.keys())
+    return Config(path, tree, settings, profiles, inputs, expander.ops, outputs, expander.aliases, broken)
+
+
+def _only(tree: Map, keys: Iterable[str]) -> Map:
+    part = Map()
+    for key in keys:
+        if tree.get(key) is not None:
+            part.put(key, tree[key], tree.places[key])
+    return part
+
+
+def _settings(tree: Map, top: Where, problems: list[Problem], scope: Mapping[str, Any]) -> Settings:
+    """A setting with a mistake takes its default, so that the graph can still be checked."""
+    sound = [key for key in tree if parse(Settings, _only(tree, [key]), top, problems, scope)]
+    return Settings.model_validate(_only(tree, sound), context=scope)

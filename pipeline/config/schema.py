@@ -1,0 +1,187 @@
+"""The keys of a config."""
+
+import keyword
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from pipeline.config.fields import Identifier, Many, Model, Name, Natural, Positive, SizeField, choice
+from pipeline.dtypes import DType
+
+Backend = Literal["auto", "tensorrt", "tensorrt-rtx", "cuda"]
+Precision = Literal["fp32", "fp16", "bf16"]
+Impl = Literal["auto", "native", "plugin"]
+Architecture = Literal["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+
+PRECISION_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+PrecisionField = Annotated[Precision, choice(Precision, **{dtype: name for name, dtype in PRECISION_DTYPES.items()})]
+ImplField = Annotated[Impl, choice(Impl)]
+DTypeField = Annotated[DType, choice(DType, **PRECISION_DTYPES)]
+_SM = {spelling: f"sm_{n}" for n in (75, 80, 86, 89, 90, 100, 120) for spelling in (f"{n}", f"sm{n}", f"{n / 10}")}
+MAX_RANK = 8
+
+
+class Range(Model):
+    """The values that a dim takes. A plain number fixes it."""
+
+    min: Positive
+    opt: Positive
+    max: Annotated[Positive, Field(lt=2**40)]
+    multiple_of: Positive = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fixed(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Range) else {"min": value, "opt": value, "max": value}
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        found = f"found min {self.min}, opt {self.opt}, max {self.max}"
+        if not self.min <= self.opt <= self.max:
+            raise ValueError(f"needs min <= opt <= max; {found}")
+        if any(value % self.multiple_of for value in (self.min, self.opt, self.max)):
+            raise ValueError(f"min, opt and max must be multiples of {self.multiple_of}; {found}")
+        return self
+
+
+class Names(Model):
+    """What expressions can refer to."""
+
+    params: dict[Identifier, Any] = {}
+    """Constants for expressions. One may refer to those before it."""
+    dims: dict[Identifier, Range] = {}
+    """Named sizes: a number, or `{min, opt, max}` with an optional `multiple_of`."""
+    profiles: tuple[dict[Identifier, Range], ...] = ()
+    """Optimisation profiles. Each replaces some of `dims`."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        dims = {name for profile in (self.dims, *self.profiles) for name in profile}
+        if clash := sorted(dims & self.params.keys()):
+            raise ValueError(f"'{clash[0]}' is both a dim and a param; rename one")
+        if reserved := [name for name in [*dims, *self.params] if keyword.iskeyword(name)]:
+            raise ValueError(f"'{reserved[0]}' is a reserved word in expressions; rename it")
+        for number, profile in enumerate(self.profiles):
+            if missing := sorted(dims - profile.keys() - self.dims.keys()):
+                raise ValueError(f"profiles[{number}] lacks the dim '{missing[0]}'; add it there or under dims")
+        return self
+
+
+class Input(Model):
+    dtype: DTypeField = "float32"
+    shape: Annotated[tuple[SizeField, ...], Field(max_length=MAX_RANK)]
+    range: tuple[float, float] | None = None
+    """Where `verify` draws values from when it has no data."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.range and self.range[0] > self.range[1]:
+            raise ValueError(f"range must be [low, high]; found {list(self.range)}")
+        return self
+
+
+class Output(Model):
+    name: Name
+    dtype: DTypeField | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"name": value}
+
+
+class Choice(Model):
+    precision: PrecisionField | None = None
+    impl: ImplField | None = None
+
+
+class Override(Choice):
+    match: str
+    """A glob on op names."""
+
+
+class Entry(Choice):
+    name: Name
+    inputs: Many[Name] | None = None
+    """Defaults to the results of the entry before."""
+    outputs: Many[Name] | None = None
+    when: bool = True
+
+
+class OpEntry(Entry):
+    op: str
+    attrs: Any = None
+    weights: dict[str, str] | None = None
+
+
+class BlockEntry(Entry):
+    block: str
+    params: dict[Identifier, Any] = {}
+    repeat: Natural | None = None
+    index: Identifier = "i"
+
+
+class Block(Model):
+    inputs: Many[Name] = ("x",)
+    params: dict[Identifier, Any] = {}
+    ops: Annotated[list[Any], Field(min_length=1)]
+    outputs: Many[Name] | None = None
+
+
+class Images(Model):
+    """How a photo becomes a network input."""
+
+    resize: Positive | None = None
+    """The shorter side after resizing, before the centre crop to the input's size. Defaults to no margin."""
+    mean: Many[float] = (0.0,)
+    std: Many[Annotated[float, Field(gt=0)]] = (1.0,)
+
+
+class Calibration(Model):
+    data: str | None = None
+
+
+class Verify(Model):
+    data: str | None = None
+    relative_error: Annotated[float, Field(ge=0)] | None = None
+    cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
+    top1: Annotated[float, Field(ge=0, le=1)] | None = None
+    max_samples: Positive = 512
+    seed: Natural = 0
+
+
+class Profile(Model):
+    warmup: Natural = 10
+    runs: Positive = 100
+
+
+class Builder(Model):
+    architectures: Many[Annotated[Architecture, choice(Architecture, **_SM)]] = ()
+    """What plugins are compiled for. Defaults to the local GPU, or sm_90."""
+    portable: bool = False
+    """Leave out the kernels that only Hopper runs."""
+    fuse: bool = True
+    workspace_mib: Positive | None = None
+    optimization_level: Annotated[Natural, Field(le=5)] = 3
+    timing_cache: bool = True
+    tf32: bool = False
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(sorted({int(name.removeprefix("sm_")) for name in self.architectures}))
+
+
+class Settings(Model):
+    """The keys that do not describe the graph."""
+
+    name: Name | None = None
+    backend: Annotated[Backend, choice(Backend, tensorrt_rtx="tensorrt-rtx")] = "auto"
+    precision: PrecisionField = "fp32"
+    impl: ImplField = "auto"
+    weights: str | None = None
+    overrides: tuple[Override, ...] = ()
+    images: Images = Images()
+    calibration: Calibration = Calibration()
+    verify: Verify = Verify()
+    profile: Profile = Profile()
+    builder: Builder = Builder()

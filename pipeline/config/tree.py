@@ -1,0 +1,144 @@
+"""Reads YAML into dicts and lists that remember where each entry was written.
+
+Scalars follow YAML 1.2, so `1e-5` is a number and `on` and `no` are text.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import yaml
+
+from pipeline.errors import ConfigError, Problem, Where
+
+MAX_DEPTH = 40
+MAX_VALUES = 1_000_000
+
+
+class Map(dict[Any, Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[Any, Where] = {}
+
+    def put(self, key: Any, value: Any, where: Where) -> None:
+        self[key], self.places[key] = value, where
+
+
+class Seq(list[Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[Any, Where] = {}
+
+    def put(self, index: int, value: Any, where: Where) -> None:
+        self[index : index + 1], self.places[index] = [value], where
+
+
+def locate(tree: Any, path: Iterable[Any], where: Where) -> Where:
+    """The place of `path` inside `tree`, or of its deepest part that exists. `where` is the place of `tree`."""
+    for key in path:
+        if isinstance(tree, Map | Seq) and key in tree.places:
+            tree, where = tree[key], tree.places[key]
+    return where
+
+
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+
+
+def plain_scalar(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+class _Reader:
+    def __init__(self, events: Iterator[yaml.Event], file: str, numbered: bool) -> None:
+        self.events, self.file, self.numbered = events, file, numbered
+        self.anchors: dict[str, tuple[Any, int, int]] = {}
+        self.count = self.deepest = 0
+        self.problems: list[Problem] = []
+
+    def place(self, event: yaml.Event, key: str) -> Where:
+        return Where(self.file, event.start_mark.line + 1 if self.numbered and event.start_mark else 0, key)
+
+    def grow(self, values: int, depth: int, where: Where) -> None:
+        self.count += values
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise ConfigError(Problem(where, f"nested more than {MAX_DEPTH} deep"))
+        if self.count > MAX_VALUES:
+            raise ConfigError(Problem(where, f"more than {MAX_VALUES:,} values once aliases are expanded"))
+
+    def value(self, event: yaml.Event, where: Where, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise ConfigError(
+                    Problem(where, f"*{event.anchor} has no finished anchor; quote text that starts with *")
+                )
+            value, size, height = self.anchors[event.anchor]
+            self.grow(size, depth + height, where)
+            return value
+        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
+        if event.tag:
+            raise ConfigError(Problem(where, f"YAML tags such as {event.tag} are not supported; quote text instead"))
+        before, outer_deepest, self.deepest = self.count, self.deepest, 0
+        self.grow(1, depth, where)
+        if isinstance(event, yaml.ScalarEvent):
+            value = event.value if event.style else plain_scalar(event.value)
+        else:
+            value = (self.sequence if isinstance(event, yaml.SequenceStartEvent) else self.mapping)(where, depth + 1)
+        if event.anchor:
+            self.anchors[event.anchor] = (value, self.count - before, self.deepest - depth)
+        self.deepest = max(self.deepest, outer_deepest)
+        return value
+
+    def sequence(self, where: Where, depth: int) -> Seq:
+        items = Seq()
+        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+            place = self.place(event, f"{where.key}[{len(items)}]")
+            items.put(len(items), self.value(event, place, depth), place)
+        return items
+
+    def mapping(self, where: Where, depth: int) -> Map:
+        entries = Map()
+        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+            if not isinstance(event, yaml.ScalarEvent):
+                raise ConfigError(Problem(self.place(event, where.key), "a key must be plain text"))
+            key, place = event.value, self.place(event, where.child(event.value).key)
+            if key in entries:
+                self.problems.append(Problem(place, f"duplicate key; it is also on line {entries.places[key].line}"))
+            entries.put(key, self.value(next(self.events), place, depth), place)
+        merged = entries.pop("<<", [])
+        for source in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(source, Map):
+                raise ConfigError(Problem(entries.places["<<"], "<< takes a mapping or a list of mappings"))
+            for key in source:
+                if key not in entries:
+                    entries.put(key, source[key], source.places[key])
+        return entries
+
+
+def read_yaml(text: bytes | str, where: Where) -> Any:
+    """The one document in `text`. Lines are numbered unless `where` is on line 0."""
+    reader = _Reader(yaml.parse(text, Loader=yaml.CSafeLoader), where.file, where.line > 0)
+    documents = []
+    try:
+        for event in reader.events:
+            if isinstance(event, yaml.NodeEvent):
+                documents.append(reader.value(event, where, 0))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark and where.line else 0
+        hint = "; indent with spaces, not tabs" if "cannot start any token" in str(error.problem) else ""
+        message = f"not valid YAML: {error.problem} {error.context or ''}".strip() + hint
+        raise ConfigError(Problem(Where(where.file, line, where.key), message)) from None
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise ConfigError(Problem(where, f"not UTF-8 text: {str(error).splitlines()[0]}")) from None
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        reader.problems.append(Problem(where, "holds several YAML documents; remove the '---' between them"))
+    if reader.problems:
+        raise ConfigError(*reader.problems)
+    return documents[0] if documents else None

@@ -1,0 +1,81 @@
+"""The errors that users see. Each kind has its own exit code."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+
+class PipelineError(Exception):
+    """A failure that is explained by its message alone."""
+
+    exit_code = 1
+
+
+class InputError(PipelineError, ValueError):
+    """A bad config, data file, bundle or call."""
+
+    exit_code = 2
+
+
+class MachineError(PipelineError):
+    """The machine lacks something: a GPU, a compiler, a package, memory."""
+
+    exit_code = 3
+
+
+class VerificationError(PipelineError):
+    """The engine disagrees with the float32 reference."""
+
+    exit_code = 4
+
+
+@dataclass(frozen=True)
+class Where:
+    """A place in a config. Line 0 stands for a value that came from `--set`."""
+
+    file: str
+    line: int = 0
+    key: str = ""
+
+    def child(self, key: object) -> "Where":
+        return replace(self, key=f"{self.key}.{key}" if self.key else str(key))
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.key}" if self.key else place
+
+
+@dataclass(frozen=True)
+class Problem:
+    where: Where
+    message: str
+    op: str = ""
+
+
+class ConfigError(InputError):
+    """Every mistake found in a config. A mistake in a repeated block is listed once."""
+
+    def __init__(self, *problems: Problem) -> None:
+        self.problems = problems
+        groups: dict[tuple[Where, str], list[str]] = {}
+        for problem in sorted(problems, key=lambda p: (p.where.file, p.where.line)):
+            groups.setdefault((problem.where, problem.message), []).append(problem.op)
+        lines = [f"{where}: {message}{_in_ops(ops)}" for (where, message), ops in groups.items()]
+        super().__init__("\n".join(lines if len(lines) == 1 else [f"{len(lines)} mistakes in the config", *lines]))
+
+
+def _in_ops(ops: list[str]) -> str:
+    if not ops[0]:
+        return ""
+    return f" (op {ops[0]})" if len(ops) == 1 else f" (op {ops[0]} and {len(ops) - 1} more)"
+
+
+def suggest(word: object, choices: Iterable[object]) -> str:
+    """The nearest valid choice if there is one, or else a list of them."""
+    names = {str(choice).lower(): str(choice) for choice in choices}
+    if near := difflib.get_close_matches(str(word).lower(), list(names)[:2000], n=1):
+        return f"did you mean '{names[near[0]]}'?"
+    if not names:
+        return "there are none"
+    shown = list(names.values())
+    return "choose from " + ", ".join(shown[:24]) + (", ..." if len(shown) > 24 else "")

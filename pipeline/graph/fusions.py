@@ -1,0 +1,100 @@
+"""The fusion rules, in the order that they are applied. They match patterns of ops, never names."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.dtypes import DTYPES
+from pipeline.graph.network import WEIGHT, Network, Node
+from pipeline.graph.rewriting import Rewrite, View, apply, covering, fused
+from pipeline.ops.base import Arrays, Kernel, Packed
+from pipeline.ops.layer_norm import LayerNorm
+from pipeline.ops.linear import Linear
+from pipeline.ops.patch_embed import PatchEmbed
+from pipeline.ops.patch_merging import PatchMerging
+from pipeline.ops.pointwise import Add, Gelu
+from pipeline.ops.reverse_roll import ReverseRoll
+from pipeline.ops.window_attention import WindowAttention
+from pipeline.ops.window_partition import WindowPartition
+from pipeline.ops.windows import Windowed
+
+
+def _plain(node: Node) -> bool:
+    return node.op == Linear() and "residual" not in node.inputs
+
+
+def attention_on_map(view: View, node: Node) -> Rewrite | None:
+    """A linear layer treats all tokens alike, so the partition and its inverse can move into the attention."""
+    if not (old := view.chain(node, WindowPartition, Linear, WindowAttention, Linear, ReverseRoll)):
+        return None
+    partition, qkv, attention, projection, merge = old
+    geometries = [part.op.geometry for part in old if isinstance(part.op, Windowed)]
+    if not (geometries[0] == geometries[1] == geometries[2] and _plain(qkv) and _plain(projection)):
+        return None
+    if not isinstance(attention.op, WindowAttention) or attention.op.layout != "windows":
+        return None
+    source = partition.inputs["x"]
+    attention = replace(covering(attention, partition, merge), op=attention.op.model_copy(update={"layout": "map"}))
+    new = []
+    for part in (qkv, attention):
+        result = f"{part.outputs[0]}@map"
+        view.tensors[result] = view.tensors[source].shaped(
+            *view.tensors[source].shape[:2], view.tensors[part.outputs[0]].shape[2]
+        )
+        new.append(replace(part, inputs={**part.inputs, "x": source}, outputs=(result,)))
+        source = result
+    return old, [*new, replace(projection, inputs={**projection.inputs, "x": source}, outputs=merge.outputs)]
+
+
+def linear_gelu(view: View, node: Node) -> Rewrite | None:
+    if not (old := view.chain(node, Linear, Gelu)) or not _plain(node):
+        return None
+    return old, [replace(covering(*old), op=Linear(activation="gelu"), outputs=old[1].outputs)]
+
+
+def linear_residual(view: View, node: Node) -> Rewrite | None:
+    if not (old := view.chain(node, Linear, Add)) or not _plain(node):
+        return None
+    (residual,) = set(old[1].inputs.values()) - set(node.outputs)
+    if residual.startswith(WEIGHT) or view.tensors[residual] != view.tensors[node.outputs[0]]:
+        return None
+    return old, [replace(covering(*old), inputs={**node.inputs, "residual": residual}, outputs=old[1].outputs)]
+
+
+def merging_norm(view: View, node: Node) -> Rewrite | None:
+    if not (old := view.chain(node, PatchMerging, LayerNorm)):
+        return None
+    merge, norm = old
+    assert isinstance(merge.op, PatchMerging) and isinstance(norm.op, LayerNorm)
+    kernel = norm.op.kernel(view.network.site(norm), merged_width=merge.op.input_resolution[1])
+    return fused(norm, old, replace(kernel, operands=["x", "1.weight", "1.bias"]))
+
+
+def patch_embed_norm(view: View, node: Node) -> Rewrite | None:
+    if not (old := view.chain(node, PatchEmbed, LayerNorm)):
+        return None
+    site, norm = view.network.site(node), old[1].op
+    embed, channels, patch, _ = site.operands["weight"].shape
+    assert isinstance(norm, LayerNorm) and isinstance(embed, int) and isinstance(channels, int)
+    if site.dtype == "float32" or patch != 4 or channels > 4 or embed % 32 or embed > 256:
+        return None
+
+    def vectors(arrays: Arrays) -> np.ndarray:
+        return np.stack([arrays.get(slot, np.zeros(embed)) for slot in ("0.bias", "1.weight", "1.bias")])
+
+    kernel = Kernel(
+        "patch_embed_norm",
+        {"T": site.cpp, "In": DTYPES[site.operands["x"].dtype].cpp, "kChannels": channels, "kEmbed": embed},
+        {"epsilon": norm.epsilon},
+        ["x", "0.weight", Packed("float32", vectors)],
+    )
+    return fused(node, old, kernel)
+
+
+RULES = (attention_on_map, linear_gelu, linear_residual, merging_norm, patch_embed_norm)
+
+
+def fuse(network: Network) -> Network:
+    for rule in RULES:
+        network = apply(network, rule)
+    return network

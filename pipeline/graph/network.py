@@ -1,0 +1,71 @@
+"""The graph of ops. Passes return a new network and leave the old one as it is."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pipeline.config.domain import Domain
+from pipeline.config.schema import PRECISION_DTYPES
+from pipeline.errors import Where
+from pipeline.graph.weights import Weights
+from pipeline.ops.base import Kernel, Op, Site
+from pipeline.specs import Spec
+
+WEIGHT = "weights/"
+"""Starts the tensor name of each weight. No name in a config can hold a slash."""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: Op
+    inputs: Mapping[str, str]
+    """Tensor names by slot, weights included."""
+    outputs: tuple[str, ...]
+    precision: str
+    impl: str
+    where: Where
+    pinned: frozenset[str] = frozenset()
+    """Which of `precision` and `impl` were set for this op, and not for the whole model."""
+    kernel: Kernel | None = None
+    """Set once the op is known to run as a plugin."""
+    parts: tuple["Node", ...] = ()
+    """If fused, the ops whose definitions, in order, make up its own."""
+    covers: tuple[str, ...] = ()
+    """The names of the config's ops whose work it does."""
+
+    @property
+    def slots(self) -> list[str]:
+        """Every slot of the op, filled or not."""
+        given = [slot for slot in self.inputs if slot not in self.op.weights]
+        return list(dict.fromkeys([*self.op.input_slots(len(given)), *self.op.weights]))
+
+
+@dataclass(frozen=True)
+class Network:
+    name: str
+    domain: Domain
+    inputs: Mapping[str, Spec]
+    outputs: Mapping[str, Spec]
+    nodes: Sequence[Node]
+    """In an order that can run."""
+    tensors: Mapping[str, Spec]
+    weights: Weights
+    tf32: bool = False
+
+    def site(self, node: Node) -> Site:
+        dtype = PRECISION_DTYPES[node.precision]
+        operands = {}
+        for slot, name in node.inputs.items():
+            spec = self.tensors[name]
+            operands[slot] = spec.typed(dtype) if spec.floating and name.startswith(WEIGHT) else spec
+        results = [self.tensors[name] for name in node.outputs]
+        return Site(operands, results, node.precision, dtype, self.tf32 and dtype == "float32")
+
+    def yielding(self, outputs: Mapping[str, Spec]) -> "Network":
+        """The part of the network that these outputs need."""
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs.values())
+                nodes.append(node)
+        return replace(self, outputs=outputs, nodes=nodes[::-1])

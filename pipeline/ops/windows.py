@@ -1,0 +1,98 @@
+"""The geometry that Swin's window ops share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pipeline.config.domain import Domain
+from pipeline.config.fields import Pair, Positive, SizeField
+from pipeline.dims import Size
+from pipeline.ops.base import Op, ranked
+from pipeline.specs import Spec
+
+if TYPE_CHECKING:
+    from onnx_ir import Value
+
+    from pipeline.ops.emitter import Emitter
+
+
+class OnMap(Op):
+    input_resolution: Pair[SizeField]
+    """The feature map's side, or `[H, W]`. May depend on dynamic dims."""
+
+    @property
+    def tokens(self) -> Size:
+        return self.input_resolution[0] * self.input_resolution[1]
+
+    def check_sides(self, fit: Domain, multiple: int, what: str) -> None:
+        for side in self.input_resolution:
+            fit.positive(side, f"input_resolution must be positive, but is {side}", "attrs", "input_resolution")
+            message = f"{what} must divide input_resolution {list(self.input_resolution)}"
+            fit.quotient(side, multiple, message, "attrs", "input_resolution")
+
+    def check_map(self, x: Spec, fit: Domain) -> tuple[Size, Size]:
+        """The batch and channels of a feature map."""
+        batch, tokens, channels = ranked(x, "[B, H * W, C]")
+        message = f"the input {x} has {tokens} tokens, but input_resolution {list(self.input_resolution)} gives"
+        fit.equal(tokens, self.tokens, f"{message} {self.tokens}", "attrs", "input_resolution")
+        return batch, channels
+
+
+class Windowed(OnMap):
+    window_size: Positive
+    """The side of a window. It divides H and W."""
+    shift_size: SizeField = 0
+    """How far the map is rolled, up and to the left, before it is cut into windows."""
+
+    @property
+    def grid(self) -> tuple[Size, Size]:
+        return self.input_resolution[0] // self.window_size, self.input_resolution[1] // self.window_size
+
+    @property
+    def count(self) -> Size:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def geometry(self) -> dict[str, Any]:
+        height, width = self.input_resolution
+        return {"height": height, "width": width, "window_size": self.window_size, "shift_size": self.shift_size}
+
+    def check_grid(self, fit: Domain) -> None:
+        self.check_sides(fit, self.window_size, f"window_size {self.window_size}")
+
+    def check_windows(self, x: Spec, fit: Domain) -> tuple[Size, Size]:
+        """The batch and channels of a tensor of windows."""
+        self.check_grid(fit)
+        windows, tokens, channels = ranked(x, "[B * windows, window_size^2, C]")
+        message = f"the input {x} has windows of {tokens} tokens, but window_size {self.window_size} gives"
+        fit.equal(tokens, self.window_size**2, f"{message} {self.window_size**2}", "attrs", "window_size")
+        message = f"the input {x} has {windows} windows, which is not a multiple of the {self.count} in an image"
+        return fit.quotient(windows, self.count, message, "attrs", "input_resolution"), channels
+
+    def rolled(self, g: Emitter, side: Size, shift: Size) -> Value:
+        """(i + shift) mod side, for each i along a side."""
+        return g.Mod(g.Add(g.arange(side), g.size(shift)), g.size(side))
+
+    def by_window(self, g: Emitter, rows: Value, columns: Value) -> Value:
+        """rows[y] + columns[x], as [windows, window_size^2]."""
+        size = self.window_size
+        table = g.Add(g.reshape(rows, self.grid[0], 1, size, 1), g.reshape(columns, 1, self.grid[1], 1, size))
+        return g.reshape(table, self.count, size * size)
+
+    def partition(self, g: Emitter, x: Value, batch: Size, channels: Size) -> Value:
+        rows, columns = (self.rolled(g, side, self.shift_size) for side in self.input_resolution)
+        source = self.by_window(g, g.Mul(rows, g.size(self.input_resolution[1])), columns)
+        return g.reshape(g.Gather(x, source, axis=1), batch * self.count, self.window_size**2, channels)
+
+    def merge(self, g: Emitter, x: Value, batch: Size, channels: Size) -> Value:
+        size = self.window_size
+
+        def offsets(side: Size, per_window: Size, per_step: int) -> Value:
+            at = self.rolled(g, side, -self.shift_size)
+            whole, rest = g.Div(at, g.size(size)), g.Mod(at, g.size(size))
+            return g.Add(g.Mul(whole, g.size(per_window)), g.Mul(rest, g.size(per_step)))
+
+        height, width = self.input_resolution
+        rows, columns = offsets(height, self.grid[1] * size * size, size), offsets(width, size * size, 1)
+        source = g.reshape(g.Add(g.reshape(rows, height, 1), columns), self.tokens)
+        return g.Gather(g.reshape(x, batch, self.tokens, channels), source, axis=1)

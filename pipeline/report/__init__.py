@@ -1,0 +1,1 @@
+"""What people read: progress, terminal tables and the HTML page."""

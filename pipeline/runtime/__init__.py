@@ -1,0 +1,1 @@
+"""Loads and runs a bundle. Imports none of the build-time code."""

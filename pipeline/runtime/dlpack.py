@@ -1,0 +1,139 @@
+"""Arrays on the GPU, exchanged through DLPack."""
+
+import ctypes
+import math
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from pipeline.dtypes import DTYPES, numpy_dtype
+from pipeline.runtime.gpu import Event, Stream, ok
+
+CUDA = 2
+CUDA_MANAGED = 13
+_NAMES = {(traits.dlpack, 8 * traits.size): name for name, traits in DTYPES.items()} | {(2, 64): "float64"}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("offset", ctypes.c_uint64),
+    )
+
+
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass(slots=True)
+class View:
+    """Someone else's array. It stays alive as long as the view does."""
+
+    capsule: object
+    pointer: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: list[int] | None
+    """In elements; None if it is contiguous."""
+
+
+def view(capsule: object) -> View:
+    tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
+    shape = tuple(tensor.shape[: tensor.rank])
+    strides = tensor.strides[: tensor.rank] if tensor.strides else []
+    step, contiguous = 1, True
+    for size, stride in zip(reversed(shape), reversed(strides), strict=False):
+        contiguous &= size == 1 or stride == step
+        step *= size
+    dtype = _NAMES.get((tensor.code, tensor.bits), f"DLPack type {tensor.code} of {tensor.bits} bits")
+    return View(capsule, (tensor.data or 0) + tensor.offset, dtype, shape, None if contiguous else strides)
+
+
+def capsule(owner: object, pointer: int, shape: tuple[int, ...], dtype: str, device: tuple[int, int]) -> object:
+    """NumPy makes the capsule, and so keeps `owner` alive with a deleter in C; it never reads the memory."""
+    interface = {"version": 3, "data": (pointer, False), "shape": shape, "typestr": f"<u{DTYPES[dtype].size}"}
+    made = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__()
+    tensor = _Tensor.from_address(_contents(made, b"dltensor"))
+    tensor.device_type, tensor.device_id = device
+    tensor.code = DTYPES[dtype].dlpack
+    return made
+
+
+def download(array: View, stream: Stream) -> np.ndarray:
+    """A strided array's values, on the host."""
+    assert array.strides
+    dtype = numpy_dtype(array.dtype)
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    first = sum(reach for reach in reaches if reach < 0)
+    span = np.empty(sum(map(abs, reaches)) + 1, dtype)
+    stream.copy(span.ctypes.data, array.pointer + first * dtype.itemsize, span.nbytes)
+    stream.synchronize()
+    return np.ndarray(array.shape, dtype, span, -first * dtype.itemsize, [s * dtype.itemsize for s in array.strides])
+
+
+class CudaArray:
+    """A result on the GPU. `torch.from_dlpack` and `cupy.from_dlpack` take it without a copy."""
+
+    pointer = 0
+
+    def __init__(self, source: int, shape: tuple[int, ...], dtype: str, stream: Stream, pool: Any) -> None:
+        """Copies from `source`, in the order of `stream`."""
+        self.shape, self.dtype, self._stream = shape, dtype, stream
+        self.nbytes = math.prod(shape) * DTYPES[dtype].size
+        self._readers: set[int] = set()
+        self.pointer = int(ok(cu.cuMemAllocFromPoolAsync(self.nbytes, pool, stream.handle)))
+        stream.copy(self.pointer, source, self.nbytes)
+        self._ready = Event(stream.gpu)
+        stream.record(self._ready)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CUDA, self._stream.gpu.index
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        if copy or (dl_device and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a CudaArray is only shared as it is; use .numpy() for a copy on the host")
+        reader = stream or cu.CU_STREAM_LEGACY
+        self._readers.add(reader)
+        with self._stream.gpu:
+            ok(
+                cu.cuEventSynchronize(self._ready.handle)
+                if reader < 0
+                else cu.cuStreamWaitEvent(reader, self._ready.handle, 0)
+            )
+        return capsule(self, self.pointer, self.shape, self.dtype, self.__dlpack_device__())
+
+    def numpy(self) -> np.ndarray:
+        array = np.empty(self.shape, numpy_dtype(self.dtype))
+        with self._stream.gpu:
+            ok(cu.cuEventSynchronize(self._ready.handle))
+            ok(cu.cuMemcpyDtoH(array.ctypes.data, self.pointer, self.nbytes))
+        return array
+
+    def _free(self) -> None:
+        """In the order of the default stream, after the writer and every reader. Other readers' streams may be gone."""
+        cu.cuStreamWaitEvent(cu.CU_STREAM_LEGACY, self._ready.handle, 0)
+        if self._readers - {cu.CU_STREAM_LEGACY}:
+            cu.cuCtxSynchronize()
+        cu.cuMemFreeAsync(self.pointer, cu.CU_STREAM_LEGACY)
+
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        if self.pointer and not exiting():
+            self._stream.gpu.release(self._free)
+
+    def __repr__(self) -> str:
+        return f"CudaArray({self.dtype}{list(self.shape)}, device {self._stream.gpu.index})"

@@ -1,0 +1,213 @@
+"""A loaded bundle. Each set of shapes is captured once as a CUDA graph, and replayed from then on."""
+
+import functools
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from pipeline.dims import concrete
+from pipeline.dtypes import numpy_dtype
+from pipeline.errors import InputError, MachineError
+from pipeline.runtime import dlpack
+from pipeline.runtime.bundle import PLUGINS_FOLDER, Bundle
+from pipeline.runtime.executor import Executor, Program
+from pipeline.runtime.gpu import DeviceBuffer, Event, Gpu, Graph, PinnedBuffer, Stream, get_gpu, ok, result_pool
+from pipeline.runtime.launcher import Launcher
+from pipeline.runtime.memory import padded
+from pipeline.runtime.plugins import load_library
+from pipeline.runtime.signature import Signature
+from pipeline.runtime.tensorrt import TensorRT
+
+MAX_GRAPHS = 256
+
+
+class UnverifiedWarning(UserWarning):
+    """The bundle has not been checked on a GPU."""
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where an input or output lives, in both the device's buffer and the pinned one."""
+
+    offset: int
+    nbytes: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass
+class _Shaped:
+    dims: dict[str, int]
+    profile: int
+    slots: dict[str, _Slot]
+    io_bytes: int
+    program: Program
+    graph: Graph | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    milliseconds: list[float]
+    device_bytes: int
+    """Weights, inputs, outputs, activations and workspace."""
+    ops: dict[str, float]
+
+
+def runs_on(architectures: Sequence[int], gpu: Gpu) -> bool:
+    return any(built // 10 == gpu.architecture // 10 and built <= gpu.architecture for built in architectures)
+
+
+class Engine:
+    """`engine(image=x)` returns the outputs by name. Threads may share it; their calls take turns."""
+
+    def __init__(self, bundle: Bundle, device: int = 0) -> None:
+        self.manifest = manifest = bundle.manifest
+        self.signature = Signature.load(manifest)
+        self.gpu = gpu = get_gpu(device)
+        if manifest["plugins"] and not runs_on(manifest["architectures"], gpu):
+            built = ", ".join(f"sm_{number}" for number in manifest["architectures"])
+            raise MachineError(
+                f"the bundle's plugins are for {built}, but the {gpu.name} is sm_{gpu.architecture}. "
+                "Rebuild it here, or list this GPU in builder.architectures"
+            )
+        self._lock = threading.Lock()
+        self._shapes: OrderedDict[tuple, _Shaped] = OrderedDict()
+        self._memory: DeviceBuffer | None = None
+        self._pinned: PinnedBuffer | None = None
+        with gpu:
+            for name, needs in manifest["plugins"].items():
+                load_library(bundle.path / PLUGINS_FOLDER / name, needs)
+            self._stream, self._taken = Stream(gpu), Event(gpu)
+            self._executor: Executor = (Launcher if manifest["backend"] == "cuda" else TensorRT)(
+                bundle, gpu, self._stream
+            )
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        """NumPy in, NumPy out. If any input is on the GPU, the results are `CudaArray`s, and may still be on their way.
+
+        Once it returns, the inputs may be changed or freed.
+        """
+        with self._lock, self.gpu:
+            shaped, on_device = self._submit(inputs)
+            assert self._memory
+            outputs = [(name, shaped.slots[name]) for name in self.signature.outputs]
+            if not on_device:
+                for _, slot in outputs:
+                    self._stream.copy(
+                        self._host(shaped).pointer + slot.offset, self._memory.pointer + slot.offset, slot.nbytes
+                    )
+                self._stream.synchronize()
+                return {name: self._staged(shaped, slot).copy() for name, slot in outputs}
+            pool = result_pool(self.gpu)
+            results = {
+                name: dlpack.CudaArray(self._memory.pointer + slot.offset, slot.shape, slot.dtype, self._stream, pool)
+                for name, slot in outputs
+            }
+            ok(cu.cuEventSynchronize(self._taken.handle))
+            return results
+
+    def time(self, inputs: Mapping[str, Any], warmup: int = 10, runs: int = 100, by_op: bool = False) -> Timing:
+        """Times the graph with CUDA events, on inputs that are already on the GPU."""
+        with self._lock, self.gpu:
+            shaped, _ = self._submit(inputs)
+            assert shaped.graph
+            milliseconds = self._stream.time(functools.partial(self._stream.launch, shaped.graph), warmup, runs)
+            ops = {}
+            if by_op:  # on a program of its own, as timing may leave one unfit for capture
+                program = self._executor.program(shaped.dims, shaped.profile, self._stream)
+                ops = program.time_ops(*self._addresses(shaped), self._stream, min(runs, 20))
+            return Timing(
+                milliseconds, self._executor.weight_bytes + shaped.io_bytes + shaped.program.scratch_bytes, ops
+            )
+
+    def _operand(self, name: str, value: Any) -> np.ndarray | dlpack.View:
+        kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
+        if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            array = np.asarray(value)
+            self.signature.check_dtype(name, array.dtype.name)
+            return array
+        if index != self.gpu.index:
+            raise InputError(f"the input '{name}' is on GPU {index}, but the engine is on GPU {self.gpu.index}")
+        view = dlpack.view(value.__dlpack__(stream=self._stream.address))
+        self.signature.check_dtype(name, view.dtype)
+        return view
+
+    def _submit(self, inputs: Mapping[str, Any]) -> tuple[_Shaped, bool]:
+        if inputs.keys() != self.signature.inputs.keys():
+            self.signature.check_names(inputs)
+        operands = {name: self._operand(name, inputs[name]) for name in self.signature.inputs}
+        shaped = self._shaped(tuple(operand.shape for operand in operands.values()))
+        assert self._memory
+        on_device = False
+        for name, operand in operands.items():
+            slot = shaped.slots[name]
+            on_device |= isinstance(operand, dlpack.View)
+            if isinstance(operand, dlpack.View) and operand.strides is None:
+                source = operand.pointer
+            else:
+                array = operand if isinstance(operand, np.ndarray) else dlpack.download(operand, self._stream)
+                np.copyto(self._staged(shaped, slot), array)
+                source = self._host(shaped).pointer + slot.offset
+            self._stream.copy(self._memory.pointer + slot.offset, source, slot.nbytes)
+        self._stream.record(self._taken)
+        if shaped.graph is None:
+            enqueue = functools.partial(shaped.program.enqueue, *self._addresses(shaped), self._stream)
+            enqueue()  # libraries finish setting up on their first run, which a capture does not allow
+            shaped.graph = self._stream.capture(enqueue)
+        self._stream.launch(shaped.graph)
+        return shaped, on_device
+
+    def _addresses(self, shaped: _Shaped) -> tuple[dict[str, int], int]:
+        assert self._memory
+        base = self._memory.pointer
+        return {name: base + slot.offset for name, slot in shaped.slots.items()}, base + shaped.io_bytes
+
+    def _host(self, shaped: _Shaped) -> PinnedBuffer:
+        if self._pinned is None or self._pinned.nbytes < shaped.io_bytes:
+            self._pinned = PinnedBuffer(self.gpu, shaped.io_bytes)
+        return self._pinned
+
+    def _staged(self, shaped: _Shaped, slot: _Slot) -> np.ndarray:
+        return np.ndarray(slot.shape, numpy_dtype(slot.dtype), self._host(shaped).bytes, slot.offset)
+
+    def _shaped(self, shapes: tuple[tuple[int, ...], ...]) -> _Shaped:
+        if shaped := self._shapes.get(shapes):
+            self._shapes.move_to_end(shapes)
+            return shaped
+        dims, profile = self.signature.match(shapes)
+        slots, end = {}, 0
+        for name, spec in {**self.signature.inputs, **self.signature.outputs}.items():
+            slots[name] = _Slot(end, spec.nbytes(dims), concrete(spec.shape, dims), spec.dtype)
+            end += padded(spec.nbytes(dims))
+        shaped = _Shaped(dims, profile, slots, end, self._executor.program(dims, profile, self._stream))
+        self._stream.synchronize()
+        if self._memory is None or self._memory.nbytes < end + shaped.program.scratch_bytes:
+            # All shapes share one buffer, as large as the largest so far. The old graphs point into the old one.
+            self._shapes.clear()
+            self._memory = None
+            self._memory = DeviceBuffer(self.gpu, end + shaped.program.scratch_bytes)
+        if len(self._shapes) >= MAX_GRAPHS:
+            self._shapes.popitem(last=False)
+        self._shapes[shapes] = shaped
+        return shaped
+
+    def __del__(self) -> None:
+        if hasattr(self, "_stream"):  # its last call may still be using the memory that is about to go
+            cu.cuStreamSynchronize(self._stream.handle)
+
+
+def load(path: str | Path | Bundle, device: int = 0) -> Engine:
+    """Loads a bundle onto a GPU. Warns if the bundle was not verified on one."""
+    bundle = Bundle.open(Path(path))
+    bundle.check()
+    if (verified := bundle.manifest["verified"]) != "gpu":
+        state = "was only checked in a CPU simulation" if verified == "simulated" else "has not been verified"
+        warnings.warn(f"{bundle.path} {state}; run `trt-pipeline verify` on a GPU", UnverifiedWarning, stacklevel=3)
+    return Engine(bundle, device)

@@ -1,0 +1,172 @@
+"""The CUDA driver: devices, memory, streams, graphs and timing."""
+
+import ctypes
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from pipeline.errors import MachineError, PipelineError
+
+
+def ok(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, or an error."""
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MachineError("the GPU is out of memory. Use a smaller batch, or free the memory that others hold")
+    if result[0] != cu.CUresult.CUDA_SUCCESS:
+        raise PipelineError(f"CUDA failed with {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`with gpu:` makes its primary context, which PyTorch and CuPy share, current."""
+
+    index: int
+    name: str
+    architecture: int
+
+    @functools.cached_property
+    def context(self) -> Any:
+        return ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(self.index))))
+
+    def __enter__(self) -> Self:
+        ok(cu.cuCtxPushCurrent(self.context))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def release(self, function: Callable[..., object], *handles: object) -> None:
+        """Frees something from a finalizer, which may run on any thread."""
+        cu.cuCtxPushCurrent(self.context)
+        function(*handles)
+        cu.cuCtxPopCurrent()
+
+    def owns(self, holder: object, function: Callable[..., object], *handles: object) -> None:
+        """Calls `function` when `holder` is collected. At exit, the driver cleans up."""
+        weakref.finalize(holder, self.release, function, *handles).atexit = False
+
+
+@functools.cache
+def get_gpu(index: int = 0) -> Gpu:
+    try:
+        status = cu.cuInit(0)[0]
+    except RuntimeError:
+        raise MachineError("no GPU: the NVIDIA driver is not installed") from None
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise MachineError(f"no GPU: the NVIDIA driver reports {status.name}")
+    if (version := ok(cu.cuDriverGetVersion())) < 13000:
+        raise MachineError(
+            f"no usable GPU: the driver is for CUDA {version // 1000}; CUDA 13 needs release 580 or later"
+        )
+    if not 0 <= index < (count := ok(cu.cuDeviceGetCount())):
+        raise MachineError(f"there is no GPU {index}; this machine has {count}")
+    device, attribute = ok(cu.cuDeviceGet(index)), cu.CUdevice_attribute
+    major = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+    minor = ok(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
+    return Gpu(index, ok(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode().strip(), 10 * major + minor)
+
+
+def find_gpu() -> Gpu | str:
+    """The first GPU, or why there is none."""
+    try:
+        return get_gpu()
+    except MachineError as error:
+        return str(error)
+
+
+class DeviceBuffer:
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.pointer = int(ok(cu.cuMemAlloc(max(nbytes, 1))))
+        gpu.owns(self, cu.cuMemFree, self.pointer)
+
+
+class PinnedBuffer:
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.pointer = int(ok(cu.cuMemHostAlloc(max(nbytes, 1), 0)))
+        self.bytes = np.ctypeslib.as_array(ctypes.cast(self.pointer, ctypes.POINTER(ctypes.c_uint8)), (nbytes,))
+        gpu.owns(self, cu.cuMemFreeHost, self.pointer)
+
+
+class Event:
+    def __init__(self, gpu: Gpu, timed: bool = False) -> None:
+        self.handle = ok(cu.cuEventCreate(0 if timed else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        gpu.owns(self, cu.cuEventDestroy, self.handle)
+
+    def milliseconds_to(self, later: "Event") -> float:
+        return ok(cu.cuEventElapsedTime(self.handle, later.handle))
+
+
+class Graph:
+    def __init__(self, gpu: Gpu, handle: Any) -> None:
+        self.handle = handle
+        gpu.owns(self, cu.cuGraphExecDestroy, handle)
+
+
+class Stream:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.handle = ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self.address = int(self.handle)
+        gpu.owns(self, cu.cuStreamDestroy, self.handle)
+
+    def synchronize(self) -> None:
+        ok(cu.cuStreamSynchronize(self.handle))
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        ok(cu.cuMemcpyAsync(to, source, nbytes, self.handle))
+
+    def record(self, event: Event) -> None:
+        ok(cu.cuEventRecord(event.handle, self.handle))
+
+    def launch(self, graph: Graph) -> None:
+        ok(cu.cuGraphLaunch(graph.handle, self.handle))
+
+    def capture(self, enqueue: Callable[[], object]) -> Graph:
+        # Relaxed, because Python may free another engine's memory at any moment.
+        ok(cu.cuStreamBeginCapture(self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            enqueue()
+        finally:
+            ended = cu.cuStreamEndCapture(self.handle)
+        graph = ok(ended)
+        try:
+            return Graph(self.gpu, ok(cu.cuGraphInstantiate(graph, 0)))
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def time(self, enqueue: Callable[[], object], warmup: int, runs: int) -> list[float]:
+        """Milliseconds on the GPU for each of `runs` calls, queued back to back."""
+        events = [Event(self.gpu, timed=True) for _ in range(runs + 1)]
+        for _ in range(warmup):
+            enqueue()
+        self.record(events[0])
+        for event in events[1:]:
+            enqueue()
+            self.record(event)
+        self.synchronize()
+        return [start.milliseconds_to(end) for start, end in itertools.pairwise(events)]
+
+
+@functools.cache
+def result_pool(gpu: Gpu) -> Any:
+    """Memory for results. It keeps up to 256 MiB of what is freed, so that calls do not wait for the system."""
+    properties = cu.CUmemPoolProps()
+    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = gpu.index
+    pool = ok(cu.cuMemPoolCreate(properties))
+    ok(
+        cu.cuMemPoolSetAttribute(
+            pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, cu.cuuint64_t(256 << 20)
+        )
+    )
+    return pool

@@ -1,0 +1,107 @@
+"""Stage 3: writes the network, and has the back end make the engine."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pipeline import __version__
+from pipeline.compiler.toolchain import find_toolchain
+from pipeline.compiler.units import unit_of
+from pipeline.errors import PipelineError
+from pipeline.files import digest, file_digest
+from pipeline.graph.lowering import conflicts
+from pipeline.graph.network import Network
+from pipeline.runtime import editions
+from pipeline.runtime.bundle import FORMAT_VERSION, PLUGINS_FOLDER, Bundle
+from pipeline.runtime.signature import Signature
+from pipeline.stages.compile import Compiled
+
+
+def signature_of(network: Network) -> Signature:
+    profiles = [{name: span.model_dump() for name, span in profile.items()} for profile in network.domain.profiles]
+    return Signature(network.inputs, network.outputs, profiles)
+
+
+def _tools(compiled: Compiled) -> dict[str, Any]:
+    tools: dict[str, Any] = {"trt-pipeline": __version__}
+    if compiled.libraries:
+        tools["nvcc"] = find_toolchain().version
+    if compiled.backend != "cuda":
+        tools[compiled.backend] = editions.installed_version(compiled.backend)
+    return tools
+
+
+def fingerprint(compiled: Compiled) -> str:
+    """Changes whenever anything that goes into the engine does."""
+    network, package = compiled.network, Path(__file__).parents[1]
+    return digest(
+        [file_digest(path) for path in sorted(package.rglob("*.py"))],
+        network.weights.path and file_digest(network.weights.path),
+        [
+            (n.name, n.op, n.inputs, n.outputs, n.precision, n.impl)
+            for net in (compiled.validated.network, network)
+            for n in net.nodes
+        ],
+        sorted(path.name for path in compiled.libraries.values()),
+        signature_of(network).dump(),
+        (network.name, compiled.backend, compiled.target, compiled.validated.config.settings.builder, _tools(compiled)),
+        compiled.gpu if compiled.backend == "tensorrt" else None,
+    )
+
+
+def _ops(compiled: Compiled) -> list[dict[str, Any]]:
+    """The config's ops, then the casts that were placed between them."""
+    built = {name: node for node in compiled.network.nodes for name in node.covers}
+    casts = [node for node in compiled.network.nodes if not node.covers]
+    ops = []
+    for node in [*compiled.validated.network.nodes, *casts]:
+        host = built.get(node.name, node)
+        operands = [compiled.network.tensors[name] for name in [*node.inputs.values(), *node.outputs]]
+        precision = node.precision if any(spec.floating for spec in operands) else operands[0].dtype
+        fusion = {"fused_into": host.name} if host.name != node.name else {}
+        ops.append({"name": node.name, "op": node.op.op, "precision": precision, "impl": host.impl, **fusion})
+    return ops
+
+
+def build_bundle(compiled: Compiled, folder: Path, network: Network | None = None) -> Bundle:
+    """Fills the empty `folder`, except for the manifest and report. `network` stands in for the compiled one."""
+    # ONNX is slow to import, and a rerun does not need it.
+    from pipeline.backends.cuda import write_plan
+    from pipeline.backends.network_file import write_network
+    from pipeline.backends.tensorrt import build_engine
+
+    network = network or compiled.network
+    (folder / PLUGINS_FOLDER).mkdir()
+    plugins = {}
+    for unit in {unit_of(node.kernel): None for node in network.nodes if node.kernel}:
+        shutil.copy(compiled.libraries[unit], folder / PLUGINS_FOLDER)
+        plugins[compiled.libraries[unit].name] = list(unit.needs)
+    written = write_network(network, compiled.libraries, folder)
+    if compiled.backend == "cuda":
+        write_plan(written, folder)
+    else:
+        try:
+            build_engine(compiled.backend, network, compiled.validated.config.settings.builder, plugins, folder)
+        except PipelineError as error:
+            hint = (
+                ""
+                if conflicts(compiled.validated.network, "cuda")
+                else "\nThe cuda back end can build this config: set backend=cuda"
+            )
+            raise type(error)(f"{error}{hint}") from None
+    portable = compiled.backend == "tensorrt-rtx"
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "name": network.name,
+        "backend": compiled.backend,
+        "verified": "no",
+        "tools": _tools(compiled),
+        "architectures": list(editions.RTX_ARCHITECTURES if portable else compiled.target.architectures),
+        **signature_of(network).dump(),
+        "ops": _ops(compiled),
+        "plugins": plugins,
+        "files": {
+            str(path.relative_to(folder)): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
+        },
+    }
+    return Bundle(folder, manifest)

@@ -1,0 +1,71 @@
+"""Stage 2: chooses the back end, lowers the graph for it, and compiles the plugins that it needs."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.backends.selection import DEFAULT_ARCHITECTURE, cannot_run, select
+from pipeline.compiler.cache import PluginCache
+from pipeline.compiler.toolchain import Target, find_toolchain
+from pipeline.compiler.units import Unit, unit_of
+from pipeline.errors import MachineError
+from pipeline.graph.lowering import architecture_conflicts, lower
+from pipeline.graph.network import Network
+from pipeline.report.progress import note, progress
+from pipeline.runtime.engine import runs_on
+from pipeline.runtime.gpu import Gpu, find_gpu
+from pipeline.stages.validate import Validated
+
+
+@dataclass(frozen=True)
+class Compiled:
+    validated: Validated
+    backend: str
+    network: Network
+    """Lowered."""
+    target: Target
+    libraries: dict[Unit, Path]
+    gpu: Gpu | str
+    """The GPU that can run it here, or why none can."""
+
+
+def compile_plugins(validated: Validated) -> Compiled:
+    settings, gpu = validated.config.settings, find_gpu()
+    selection = select(validated.network, settings.backend, gpu)
+    for backend, reason in selection.passed_over.items():
+        note("compile", f"passed over {backend}: {reason}")
+    network = lower(validated.network, selection.backend, settings.builder.fuse)
+    local = gpu.architecture if isinstance(gpu, Gpu) else DEFAULT_ARCHITECTURE
+    target = Target(settings.builder.numbers or (local,), settings.builder.portable)
+    if problems := architecture_conflicts(network, min(target.architectures)):
+        raise MachineError(f"op {problems[0].op}: {problems[0].message}")
+
+    # The slowest start first.
+    units = sorted(
+        {unit_of(node.kernel): None for node in network.nodes if node.kernel}, key=lambda u: -len(u.libraries)
+    )
+    libraries, fresh = {}, 0
+    if units:
+        cache = PluginCache(find_toolchain(), target)
+        with (
+            progress("compiling plugins", len(units)) as advance,
+            ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+        ):
+            jobs = {pool.submit(cache.get, unit): unit for unit in units}
+            try:
+                for job in as_completed(jobs):
+                    libraries[jobs[job]] = job.result().path
+                    fresh += not job.result().cached
+                    advance()
+            finally:
+                pool.shutdown(cancel_futures=True)
+    architectures = ", ".join(f"sm_{number}" for number in target.architectures)
+    plugins = (
+        f"{len(units)} plugins for {architectures} ({len(units) - fresh} from the cache)" if units else "no plugins"
+    )
+    note("compile", f"back end {selection.backend}; {len(network.nodes)} ops after fusion; {plugins}")
+
+    if units and isinstance(gpu, Gpu) and not runs_on(target.architectures, gpu):
+        gpu = f"the plugins are for {architectures}, not for the {gpu.name}"
+    return Compiled(validated, selection.backend, network, target, libraries, cannot_run(selection.backend, gpu) or gpu)

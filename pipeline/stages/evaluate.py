@@ -1,0 +1,45 @@
+"""Runs a config's reference, or a bundle, on given inputs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.dtypes import numpy_dtype, widened
+from pipeline.runtime.bundle import Bundle
+from pipeline.runtime.engine import load
+from pipeline.runtime.signature import Signature
+
+
+def reference(
+    config: str | Path, inputs: Mapping[str, np.ndarray], overrides: Mapping[str, Any] | None = None
+) -> dict[str, np.ndarray]:
+    """The float32 reference, on the CPU. Floating inputs may be of any floating type."""
+    from pipeline.checks.cpu import CpuModel
+    from pipeline.graph.precision import float32_reference
+    from pipeline.stages.build import signature_of
+    from pipeline.stages.validate import validate
+
+    network = float32_reference(validate(config, overrides).network)
+    signature = signature_of(network)
+    signature.check_names(inputs)
+    arrays = {name: np.asarray(inputs[name]) for name in network.inputs}
+    arrays = {name: array.astype("float32") if array.dtype == "float64" else array for name, array in arrays.items()}
+    for name, array in arrays.items():
+        signature.check_dtype(name, widened(array.dtype.name))
+    signature.match([array.shape for array in arrays.values()])
+    return CpuModel(network)(**arrays)
+
+
+def run_bundle(path: Path, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The inputs come from an .npz file, which has no bfloat16, so float32 stands in for it."""
+    signature = Signature.load(Bundle.open(path).manifest)
+    signature.check_names(inputs)
+    arrays = {}
+    for name, spec in signature.inputs.items():
+        stands_in = spec.dtype == "bfloat16" and inputs[name].dtype == "float32"
+        arrays[name] = inputs[name].astype(numpy_dtype(spec.dtype)) if stands_in else inputs[name]
+        signature.check_dtype(name, arrays[name].dtype.name)
+    signature.match([array.shape for array in arrays.values()])
+    return load(path)(**arrays)

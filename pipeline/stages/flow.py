@@ -1,0 +1,87 @@
+"""Runs the stages in order, and skips each one whose result the bundle already holds."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pipeline.errors import InputError, MachineError, VerificationError
+from pipeline.files import write_json
+from pipeline.report.progress import note, progress
+from pipeline.runtime.bundle import MANIFEST_FILE, PAGE_FILE, REPORT_FILE, Bundle
+from pipeline.stages import publishing
+from pipeline.stages.build import build_bundle, fingerprint
+from pipeline.stages.compile import Compiled, compile_plugins
+from pipeline.stages.profile import profile_bundle, profile_key
+from pipeline.stages.validate import validate
+from pipeline.stages.verify import verification_key, verify_bundle
+
+Goal = Literal["build", "verify", "profile", "engine"]
+
+
+def _reusable(out: Path, stamp: str) -> tuple[Bundle | None, dict[str, Any]]:
+    try:
+        bundle = Bundle.open(out)
+        if bundle.manifest.get("fingerprint") == stamp and (out / PAGE_FILE).exists():
+            bundle.check()
+            return bundle, dict(bundle.report)
+    except (InputError, OSError, ValueError, TypeError):
+        pass  # missing or damaged, so it is built again
+    return None, {}
+
+
+def _is_current(report: Mapping[str, Any], section: str, key: str) -> bool:
+    return (report.get(section) or {}).get("key") == key
+
+
+def _finish(compiled: Compiled, bundle: Bundle, report: Mapping[str, Any], stamp: str) -> None:
+    from pipeline.report.page import write_page  # Jinja is slow to import, and a rerun does not need it
+
+    verification, profile = report.get("verification"), report.get("profile")
+    bundle.manifest.update(verified=verification["mode"] if verification else "no", fingerprint=stamp)
+    cause = compiled.gpu if isinstance(compiled.gpu, str) else "the stage was not asked for"
+    missing = {"verify on a GPU": bundle.manifest["verified"] != "gpu", "profile": not profile}
+    whole = {
+        **{key: bundle.manifest[key] for key in ("name", "backend", "verified", "ops")},
+        "verification": verification,
+        "profile": profile,
+        "not_run": {stage: cause for stage, skipped in missing.items() if skipped},
+    }
+    write_json(bundle.path / REPORT_FILE, whole)
+    write_page(bundle.path / PAGE_FILE, whole, bundle.manifest, compiled.validated.config.tree)
+    write_json(bundle.path / MANIFEST_FILE, bundle.manifest)
+
+
+def run(
+    goal: Goal, config: str | Path, overrides: Mapping[str, Any] | None = None, out: str | Path | None = None
+) -> Bundle:
+    """`engine` does all that the machine allows. `profile` insists on a GPU, and always measures afresh."""
+    validated = validate(config, overrides)
+    note("validate", f"{config}: {len(validated.network.nodes)} ops")
+    compiled = compile_plugins(validated)
+    on_gpu = not isinstance(compiled.gpu, str)
+    if goal == "profile" and not on_gpu:
+        raise MachineError(f"cannot profile: {compiled.gpu}")
+    out = Path(out or Path("build", validated.config.name)).resolve()
+    with publishing.staging(out) as folder:
+        stamp = fingerprint(compiled)
+        old, report = _reusable(out, stamp)
+        verifying = goal != "build" and not _is_current(report, "verification", verification_key(compiled))
+        stale_profile = not _is_current(report, "profile", profile_key(compiled))
+        profiling = goal == "profile" or (goal == "engine" and on_gpu and stale_profile)
+        if old and not verifying and not profiling:
+            note("build", "nothing changed; the results below are those stored in the bundle")
+            return old
+        with progress("building"):
+            bundle = publishing.copy_bundle(old, folder) if old else build_bundle(compiled, folder)
+        note("build", "nothing changed in the engine" if old else f"built for {compiled.backend}")
+        try:
+            if verifying:
+                report["verification"] = verify_bundle(compiled, bundle)
+        except VerificationError:
+            if old and old.manifest["verified"] == "no":
+                publishing.withdraw(old, folder)
+            raise
+        if profiling:
+            report["profile"] = profile_bundle(compiled, bundle)
+        _finish(compiled, bundle, report, stamp)
+        return publishing.publish(bundle, out)

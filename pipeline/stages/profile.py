@@ -1,0 +1,58 @@
+"""Stage 5: latency, throughput, memory and time per op, measured on the GPU."""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.dims import evaluate
+from pipeline.files import digest
+from pipeline.report.progress import progress
+from pipeline.runtime.bundle import Bundle
+from pipeline.runtime.engine import Engine
+from pipeline.stages.compile import Compiled
+
+
+def profile_key(compiled: Compiled) -> str:
+    return digest(compiled.validated.config.settings.profile, compiled.gpu)
+
+
+def profile_bundle(compiled: Compiled, bundle: Bundle) -> dict[str, Any]:
+    """The report's `profile`. Ops are timed at the first profile's opt shapes."""
+    settings, network = compiled.validated.config.settings.profile, compiled.network
+    engine, samples = Engine(bundle), compiled.validated.samples()
+    cases, typical = list(network.domain.cases()), next(network.domain.cases(["opt"]))
+    first_input = next(iter(network.inputs.values()))
+    nodes = {node.name: node for node in network.nodes}
+    shapes, ops = [], []
+    with progress("profiling", len(cases)) as advance:
+        for case in cases:
+            timing = engine.time(
+                samples.draw(case.dims), settings.warmup, settings.runs, by_op=case.dims == typical.dims
+            )
+            median, p99 = map(float, np.percentile(timing.milliseconds, [50, 99]))
+            batch = case.dims.get("batch") or evaluate((*first_input.shape, 1)[0], case.dims)
+            shapes.append(
+                {
+                    "label": case.label,
+                    "dims": case.dims,
+                    "batch": batch,
+                    "median_ms": median,
+                    "p99_ms": p99,
+                    "throughput_per_s": 1000 * batch / median,
+                    "device_memory_bytes": timing.device_bytes,
+                }
+            )
+            for name, milliseconds in timing.ops.items():
+                node = nodes.get(name)
+                about = {"op": node.op.op, "precision": node.precision, "covers": list(node.covers)} if node else {}
+                ops.append({"name": name, "ms": milliseconds, **about})
+            advance()
+    return {
+        "backend": compiled.backend,
+        "device": engine.gpu.name,
+        "runs": settings.runs,
+        "shapes": shapes,
+        "ops_dims": typical.dims,
+        "ops": ops,
+        "key": profile_key(compiled),
+    }

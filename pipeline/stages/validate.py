@@ -1,0 +1,47 @@
+"""Stage 1: from YAML to a graph with shapes and types. Compiles nothing, and needs no GPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.checks.samples import Samples
+from pipeline.config.load import Config, load_config
+from pipeline.errors import ConfigError, InputError, Problem
+from pipeline.graph.building import build_network
+from pipeline.graph.lowering import architecture_conflicts, conflicts
+from pipeline.graph.network import Network
+
+
+@dataclass(frozen=True)
+class Validated:
+    config: Config
+    network: Network
+
+    def samples(self, purpose: str = "verify") -> Samples:
+        """`purpose` is the key whose `data` they come from."""
+        data = getattr(self.config.settings, purpose).data
+        return Samples(self.config, self.network.inputs, data and self.config.file(data, purpose, "data"))
+
+
+def validate(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Validated:
+    """Raises a ConfigError that lists every mistake."""
+    problems: list[Problem] = []
+    config = load_config(Path(path), overrides or {}, problems)
+    network = build_network(config, problems)
+    used = network if problems else network.yielding(network.outputs)
+    validated = Validated(config, used)
+
+    backend = config.settings.backend
+    for node, reason in conflicts(used, None if backend == "auto" else backend):
+        problems.append(Problem(node.where if "impl" in node.pinned else config.at("backend"), reason, node.name))
+    if architectures := config.settings.builder.numbers:
+        problems += architecture_conflicts(used, min(architectures))
+    for purpose in ("verify", "calibration") if not config.broken else ():
+        try:
+            validated.samples(purpose)
+        except InputError as error:
+            problems.append(Problem(config.at(purpose, "data"), str(error)))
+    if problems:
+        raise ConfigError(*problems)
+    return validated

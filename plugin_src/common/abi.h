@@ -1,0 +1,70 @@
+// The C interface that every plugin library exports. pipeline/runtime/plugins.py mirrors it.
+// A function returns null on success, or else a message that lasts until the thread's next call.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pipeline {
+
+constexpr int kAbiVersion = 1;
+constexpr int kMaxRank = 8;
+
+enum class DType : int32_t { float32, float16, bfloat16, int8, int32, int64, uint8, boolean };
+enum class Format : int32_t { LINEAR, CHW2, CHW4, CHW32, HWC8, HWC16, DHWC8 };
+
+// An optional input that was left out has rank -1 and null data.
+struct Tensor {
+  void* data;
+  DType dtype;
+  Format format;
+  int32_t rank;
+  int64_t shape[kMaxRank];
+
+  explicit operator bool() const { return rank >= 0; }
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+  // A negative axis counts from the end.
+  int64_t dim(int axis) const { return shape[axis < 0 ? axis + rank : axis]; }
+  // The product of the axes from `first` up to, but not including, `last`.
+  int64_t count(int first = 0, int last = kMaxRank) const {
+    int64_t product = 1;
+    for (int axis = first; axis < last && axis < rank; ++axis) product *= shape[axis];
+    return product;
+  }
+  int64_t rows() const { return count(0, rank - 1); }
+  int64_t element_size() const {
+    constexpr int sizes[] = {4, 2, 2, 1, 4, 8, 1, 1};
+    return sizes[int(dtype)];
+  }
+};
+
+struct RawCall {
+  void* state;
+  const void* attrs;
+  const Tensor* inputs;
+  const Tensor* outputs;
+  int32_t num_inputs;
+  int32_t num_outputs;
+  void* workspace;
+  void* stream;
+  int32_t tactic;  // 0 lets the kernel choose
+};
+
+}  // namespace pipeline
+
+#pragma GCC visibility push(default)
+extern "C" {
+int plugin_abi_version();
+const char* plugin_create(void** state);
+void plugin_destroy(void* state);
+// The next two see types and shapes, but no data pointers.
+const char* plugin_workspace_size(const pipeline::RawCall* call, size_t* bytes);
+// Tactics 1 to `count` are the alternatives that this call can run with.
+const char* plugin_tactics(const pipeline::RawCall* call, int32_t* count);
+// Never allocates or synchronises, so it can be captured in a CUDA graph.
+const char* plugin_launch(const pipeline::RawCall* call);
+}
+#pragma GCC visibility pop

@@ -1,0 +1,114 @@
+// The steps of window attention that one warp does in registers, for 16 queries of a window with kWindow^2 tokens.
+#pragma once
+
+#include "common/mma.cuh"
+#include "common/windows.cuh"
+
+namespace pipeline {
+
+constexpr float kLog2e = 1.44269504f;
+constexpr float kMasked = -100.f;  // what Swin adds to the score of two tokens that the shift brought together
+
+// Which window of which image an index stands for.
+struct Windows {
+  WindowGrid grid;
+  Div32 per_image;
+  int count, shift, down;
+
+  Windows(int64_t rows, int64_t height, int64_t width, int size, int shift)
+      : grid(height, width, size, shift),
+        per_image(height * width / (size * size)),
+        count(rows / (size * size)),
+        shift(shift),
+        down(height / size) {
+    require(rows / (size * size) < INT32_MAX / 2, "too many windows");
+  }
+
+  struct Place {
+    int64_t first_row;  // of the image
+    uint32_t down, along;
+    bool wraps_y, wraps_x;
+  };
+  __device__ Place place(int window) const {
+    const auto [image, which] = per_image.divide(window);
+    const auto [y, x] = grid.across.divide(which);
+    return {int64_t(image * grid.tokens.value), y, x, shift > 0 && y + 1 == down,
+            shift > 0 && x + 1 == grid.across.value};
+  }
+};
+
+template <class T, int kWindow>
+struct WarpAttention {
+  static constexpr int kTokens = kWindow * kWindow;
+  static constexpr int kKeyTiles = ceil_div(kTokens, 8), kQueryTiles = ceil_div(kTokens, 16);
+  using Scores = float[kKeyTiles][4];
+  using Bits = std::conditional_t<kKeyTiles <= 16, uint32_t, uint64_t>;
+
+  // For each of the lane's two queries, a bit for each of its keys that lies across the seam of the shift.
+  Bits across_y[2], across_x[2];
+
+  __device__ WarpAttention(int tile, int shift) {
+    const int lane = threadIdx.x % 32, seam = kWindow - shift;
+    Bits past_y = 0, past_x = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kKeyTiles; ++i) {
+      const int key = i / 2 * 8 + lane % 4 * 2 + i % 2;
+      past_y |= Bits(key >= seam * kWindow) << i;
+      past_x |= Bits(key % kWindow >= seam) << i;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = tile * 16 + half * 8 + lane / 4;
+      across_y[half] = query >= seam * kWindow ? ~past_y : past_y;
+      across_x[half] = query % kWindow >= seam ? ~past_x : past_x;
+    }
+  }
+
+  // `bias` is [heads, 16 * kQueryTiles, 8 * kKeyTiles], divided by the scale, with -inf for the keys that pad a window.
+  __device__ static void load_bias(Scores& to, const float* bias, int head, int tile) {
+    const int lane = threadIdx.x % 32;
+    bias += ((head * kQueryTiles + tile) * 16 + lane / 4) * 8 * kKeyTiles + lane % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < 2 * kKeyTiles; ++i) {
+      const float2 pair = __ldg(reinterpret_cast<const float2*>(bias + i % 2 * 64 * kKeyTiles + i / 2 * 8));
+      to[i / 2][i % 2 * 2] = pair.x, to[i / 2][i % 2 * 2 + 1] = pair.y;
+    }
+  }
+
+  // Masks the scores and turns them into unnormalised weights, as A fragments. Returns each query's 1 / sum.
+  __device__ float2 softmax(Scores& scores, uint32_t (&weights)[kQueryTiles][4], const Windows::Place& place,
+                            float scale) const {
+    if (place.wraps_y || place.wraps_x) {
+      const float masked = __fdividef(kMasked, scale);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Bits apart = (place.wraps_y ? across_y[half] : 0) | (place.wraps_x ? across_x[half] : 0);
+#pragma unroll
+        for (int i = 0; i < 2 * kKeyTiles; ++i) {
+          if (apart >> i & 1) scores[i / 2][2 * half + i % 2] += masked;
+        }
+      }
+    }
+    float inverse[2];
+    scale *= kLog2e;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = -INFINITY, sum = 0;
+#pragma unroll
+      for (int j = 0; j < kKeyTiles; ++j) top = fmaxf(top, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
+      top = lanes_max<4>(top) * scale;
+      weights[kQueryTiles - 1][2 + half] = 0;
+#pragma unroll
+      for (int j = 0; j < kKeyTiles; ++j) {
+        const float low = fast_exp2(fmaf(scores[j][2 * half], scale, -top));
+        const float high = 8 * j + 1 < kTokens ? fast_exp2(fmaf(scores[j][2 * half + 1], scale, -top)) : 0.f;
+        sum += low + high;
+        weights[j / 2][j % 2 * 2 + half] = pack<T>(low, high);
+      }
+      inverse[half] = __fdividef(1.f, lanes_sum<4>(sum));
+    }
+    return {inverse[0], inverse[1]};
+  }
+};
+
+}  // namespace pipeline

@@ -1,0 +1,50 @@
+// Wraps a kernel source's functions in the C interface of abi.h.
+#pragma once
+
+// Overload resolution prefers the source's own functions to these templates.
+template <class C>
+size_t workspace_size(const C&) {
+  return 0;
+}
+template <class C>
+int tactics(const C&) {
+  return 0;
+}
+template <class... None>
+std::shared_ptr<void> create(None...) {
+  return nullptr;
+}
+
+template <class Body>
+static const char* guarded(Body body) {
+  static thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+int plugin_abi_version() { return kAbiVersion; }
+
+const char* plugin_create(void** state) {
+  return guarded([&] { *state = new std::shared_ptr<void>(create()); });
+}
+
+void plugin_destroy(void* state) { delete static_cast<std::shared_ptr<void>*>(state); }
+
+const char* plugin_workspace_size(const RawCall* call, size_t* bytes) {
+  return guarded([&] { *bytes = workspace_size(Call(*call)); });
+}
+
+const char* plugin_tactics(const RawCall* call, int32_t* count) {
+  return guarded([&] { *count = tactics(Call(*call)); });
+}
+
+const char* plugin_launch(const RawCall* call) {
+  return guarded([&] {
+    launch(Call(*call));
+    check(cudaGetLastError());
+  });
+}

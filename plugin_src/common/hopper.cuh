@@ -1,0 +1,146 @@
+// Hopper's tensor maps and warpgroup products, over CUTLASS's primitives.
+//
+// A tile in shared memory is K-major, with rows of 32, 64 or 128 bytes in the swizzle of that width.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/arch/mma_sm90.hpp>
+
+#include "common/mma.cuh"
+
+namespace pipeline {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+constexpr int kHopperShared = 227 << 10;
+
+inline bool on_hopper() { return compute_major() == 9; }
+
+// A stack of row-major matrices, moved in boxes of `box_rows` rows by `box_bytes` bytes. Outside it, loads give zeros
+// and stores do nothing.
+template <class T>
+CUtensorMap tensor_map(const T* data, int64_t matrices, int64_t rows, int64_t columns, int64_t row_stride, int box_rows,
+                       int box_bytes) {
+  static const auto encode = [] {
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t shape[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(matrices)};
+  const cuuint64_t strides[] = {row_stride * sizeof(T), rows * row_stride * sizeof(T)};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / sizeof(T)), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const auto type = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                     : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                         : CU_TENSOR_MAP_SWIZZLE_32B;
+  CUtensorMap map;
+  require(encode(&map, type, 3, const_cast<T*>(data), shape, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
+          "cuTensorMapEncodeTiled refused a tensor");
+  return map;
+}
+
+__device__ inline void load_box(const CUtensorMap& map, Barrier& done, void* to, int column, int row, int matrix = 0) {
+  cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&done),
+                               uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), to, column, row, matrix);
+}
+
+__device__ inline void store_box(const CUtensorMap& map, const void* from, int column, int row, int matrix = 0) {
+  cute::SM90_TMA_STORE_3D::copy(&map, from, column, row, matrix);
+}
+
+// The widest swizzle that divides a row of `bytes`.
+__host__ __device__ constexpr int swizzle_width(int bytes) {
+  return bytes % 128 == 0 ? 128 : bytes % 64 == 0 ? 64 : 32;
+}
+
+// Where a byte of a row lies in a tile that is stored as boxes of kRows rows by kWidth bytes, one after another.
+template <int kWidth, int kRows>
+__device__ int swizzled(int row, int byte) {
+  const int flip = (row * kWidth >> 7) % (kWidth / 16) << 4;
+  return byte / kWidth * (kRows * kWidth) + row * kWidth + (byte % kWidth ^ flip);
+}
+
+// Adding n to a descriptor moves it 16 n bytes on.
+template <int kWidth = 128>
+__device__ uint64_t tile_descriptor(const void* tile) {
+  constexpr uint64_t layout = kWidth == 128 ? 1 : kWidth == 64 ? 2 : 3;
+  return (shared_address(tile) & 0x3FFFF) >> 4 | uint64_t(1) << 16 | uint64_t(kWidth / 2) << 32 | layout << 62;
+}
+
+template <class T>
+using CutlassType = std::conditional_t<std::is_same_v<T, __half>, cutlass::half_t,
+                                       std::conditional_t<std::is_same_v<T, __nv_bfloat16>, cutlass::bfloat16_t, T>>;
+
+// d (64 x N) = a * b^T, plus d if `accumulate`, over 32 bytes of K. A warp holds 16 rows of d as N / 8 fragments.
+template <class T, int N>
+struct Wgmma {
+  static constexpr bool kIntegers = std::is_same_v<T, int8_t>;
+  using Sum = std::conditional_t<kIntegers, uint32_t, float>;
+  using Element = CutlassType<T>;
+  using Shape = cute::Shape<cute::_64, cute::Int<N>, cute::Int<32 / sizeof(T)>>;
+
+  __device__ static void run(Sum (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
+    using Op = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, std::conditional_t<kIntegers, int, float>,
+                                                         Shape>());
+    call<Op>(std::make_index_sequence<N / 2>{}, d, accumulate, a, b);
+  }
+  __device__ static void run(Sum (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+    using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, std::conditional_t<kIntegers, int, float>,
+                                                         Shape>());
+    call<Op>(std::make_index_sequence<N / 2>{}, d, accumulate, a[0], a[1], a[2], a[3], b);
+  }
+  __device__ static float value(Sum sum) { return kIntegers ? float(int(sum)) : float(sum); }
+
+ private:
+  template <class Op, size_t... I, class... Operands>
+  __device__ static void call(std::index_sequence<I...>, Sum (&d)[N / 2], bool accumulate,
+                              const Operands&... operands) {
+    Op::fma(operands..., d[I]..., accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
+  }
+};
+
+// Keeps the compiler from moving uses of registers across a wait for the products that write them.
+template <class Register, int N>
+__device__ void pin(Register (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if constexpr (std::is_array_v<Register>) {
+      pin(registers[i]);
+    } else {
+      cute::warpgroup_fence_operand(registers[i]);
+    }
+  }
+}
+
+__device__ inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void signal_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// The warpgroup's index, in a form that the compiler knows to be uniform.
+__device__ inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
+// A position in a ring of kStages buffers.
+template <int kStages>
+struct Ring {
+  int stage = 0, phase = 0;
+
+  __device__ void next() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+  __device__ void skip(int steps) {
+    phase ^= (stage + steps) / kStages & 1;
+    stage = (stage + steps) % kStages;
+  }
+};
+
+}  // namespace pipeline

@@ -1,0 +1,49 @@
+// The mean over neighbouring axes, seen as the middle one of [outer, length, inner]. Bound by memory.
+//
+// A block takes up to 32 vectors of `inner`; its other threads share out `length`, and add up in shared memory.
+#include "common/device.cuh"
+
+constexpr int kThreads = 256;
+
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    mean_kernel(const T* x, T* out, int64_t outputs, int64_t length, Div64 inner, int across, int sharers) {
+  __shared__ Vec<float, kWidth> partial[kThreads];
+  const int share = threadIdx.x / across % sharers, group = threadIdx.x / (across * sharers);
+  const int64_t index =
+      ((blockIdx.x * int64_t(kThreads / (across * sharers)) + group) * across + threadIdx.x % across) * kWidth;
+  const auto [outer, column] = inner.divide(index);
+  Vec<float, kWidth> sum{};
+  wait_for_inputs();
+  if (index < outputs) {
+#pragma unroll 8
+    for (int64_t i = share; i < length; i += sharers) {
+      const auto values = load_floats<kWidth>(x + (outer * length + i) * inner.value + column);
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) sum[e] += values[e];
+    }
+  }
+  for (int half = sharers / 2; half > 0; half /= 2) {
+    if (share >= half && share < 2 * half) partial[threadIdx.x] = sum;
+    __syncthreads();
+    if (share < half) {
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) sum[e] += partial[threadIdx.x + half * across][e];
+    }
+  }
+  if (share > 0 || index >= outputs) return;
+  for (float& value : sum.at) value /= length;
+  store(out + index, convert<T>(sum));
+}
+
+void launch(const Call& call) {
+  const Tensor &x = call.inputs[0], &out = call.outputs[0];
+  const int64_t length = x.count(call.attrs.first, call.attrs.last + 1), inner = x.count(call.attrs.last + 1);
+  with_width<16 / sizeof(T)>(aligned(16, x.data, out.data, inner * sizeof(T)), [&](auto width) {
+    int across = 1, sharers = 1;
+    while (across < 32 && 2 * across * width.value <= inner) across *= 2;
+    while (across * sharers < kThreads && 4 * sharers < length) sharers *= 2;
+    enqueue(mean_kernel<width.value>, {ceil_div(out.count() / width.value, kThreads / sharers), kThreads}, call.stream,
+            x.as<T>(), out.as<T>(), out.count(), length, Div64(inner), across, sharers);
+  });
+}

@@ -1,0 +1,148 @@
+"""The adapter, driven through the real lean bindings of TensorRT 11, which have the plugin classes but no builder."""
+
+import gc
+
+import numpy as np
+import onnx
+import pytest
+
+import pipeline
+from pipeline.runtime import adapter, editions
+from pipeline.runtime.gpu import Stream, get_gpu
+from pipeline.runtime.plugins import load_library
+from tests.harness import Guarded, double, dynamic, error_of, noise, one_op
+from tests.ops.test_reverse_roll import dynamic_map
+from tests.swin import small_swin
+
+
+@pytest.fixture(scope="module")
+def trt():
+    return pytest.importorskip("tensorrt_lean_bindings", reason="TensorRT's lean runtime is not installed")
+
+
+def first_layer(model, folder):
+    """The description on the plugin's node in network.onnx, which is what TensorRT's parser hands the creator."""
+    bundle = pipeline.build(model.write(folder, backend="cuda"), out=folder / "bundle", check=False)
+    node = next(n for n in onnx.load(bundle.path / "network.onnx").graph.node if n.op_type == adapter.NAME)
+    attrs = {attr.name: attr.s.decode() for attr in node.attribute}
+    assert (attrs["plugin_namespace"], attrs["plugin_version"]) == (adapter.NAMESPACE, adapter.VERSION)
+    return bundle, node, attrs[adapter.FIELD]
+
+
+@pytest.fixture(scope="module")
+def layer(tmp_path_factory):
+    model, _ = dynamic_map("fp16", 2, 8, 8)
+    return first_layer(model, tmp_path_factory.mktemp("layer"))
+
+
+def create(trt, fields, phase="BUILD"):
+    """Through TensorRT's registry and its C++ interface."""
+    adapter.register(trt)
+    creator = trt.get_plugin_registry().get_creator(adapter.NAME, adapter.VERSION, adapter.NAMESPACE)
+    assert [field.name for field in creator.field_names] == [adapter.FIELD]
+    return trt.IPluginCreatorV3One.create_plugin(creator, "layer", fields, getattr(trt.TensorRTPhase, phase))
+
+
+def described(trt, shape):
+    tensor = trt.PluginTensorDesc()
+    tensor.dims = trt.Dims(list(shape))
+    return tensor
+
+
+def ranged(trt, *corners):
+    tensor = trt.DynamicPluginTensorDesc()
+    tensor.min, tensor.opt, tensor.max = (trt.Dims(list(shape)) for shape in corners)
+    return tensor
+
+
+def test_shape_rule_reads_hidden_dims_from_the_carrier(layer):
+    description = adapter.Description.load(layer[2])
+    assert description.carrier and len(layer[1].input) == 2
+    assert description.output_shapes([(30, 16, 6), (3, 8, 20)]) == [[3, 160, 6]]
+
+
+def test_shape_rule_needs_no_carrier_for_a_dynamic_batch(tmp_path):
+    attrs = {"window_size": 2, "input_resolution": 4}
+    model = one_op(
+        "reverse_roll", [noise((8, 4, 3))], attrs, shapes={"x0": ["4 * n", 4, 3]}, extra=dynamic(n=(1, 2, 9))
+    )
+    description = adapter.Description.load(first_layer(model, tmp_path)[2])
+    assert not description.carrier
+    assert description.output_shapes([(28, 4, 3)]) == [[7, 16, 3]]
+
+
+def test_format_rule_takes_only_what_was_built(layer):
+    description = adapter.Description.load(layer[2])
+    offers = [(dtype, layout) for dtype in ("FLOAT", "HALF", "INT32") for layout in ("LINEAR", "HWC8")]
+    taken = [[offer for offer in offers if description.accepts(position, *offer)] for position in range(3)]
+    assert taken == [[("HALF", "LINEAR")], [("INT32", "LINEAR")], [("HALF", "LINEAR")]]
+
+
+def test_create_serialise_recreate_and_clone(trt, layer):
+    plugin = create(trt, adapter.fields(trt, layer[2]))
+    core = trt.IPluginV3.get_capability_interface(plugin, trt.PluginCapabilityType.CORE)
+    assert (core.plugin_name, core.plugin_namespace, core.plugin_version) == (adapter.NAME, adapter.NAMESPACE, "1")
+    assert plugin.num_outputs == 1
+    assert plugin.get_output_data_types([trt.DataType.HALF, trt.DataType.INT32]) == [trt.DataType.HALF]
+    plugin.set_tactic(3)
+    stored = plugin.get_fields_to_serialize()
+    gc.collect()
+    assert stored[0].data.tobytes().decode() == layer[2]
+    again = create(trt, stored, "RUNTIME")
+    for copy in (again, plugin.clone(), plugin.attach_to_context(None)):
+        assert copy is not plugin and copy.description == plugin.description
+    assert plugin.clone().tactic == 2
+
+
+def launch(trt, bundle, text, inputs, carrier, output, tactic=0):
+    with get_gpu() as gpu:
+        for name, needs in bundle.manifest["plugins"].items():
+            load_library(bundle.path / "plugins" / name, needs)
+        stream = Stream(gpu)
+        builder = create(trt, adapter.fields(trt, text))
+        arrays = [*inputs, *([np.zeros(carrier, np.int32)] if carrier else [])]
+        corners = [ranged(trt, *[array.shape] * 3) for array in arrays]
+        builder.configure_plugin(corners, [])
+        workspace = Guarded(stream, builder.get_workspace_size(corners, []))
+        plugin = create(trt, builder.get_fields_to_serialize(), "RUNTIME").attach_to_context(None)
+        plugin.set_tactic(tactic)
+        tensors, result = [Guarded(stream, a.nbytes).write(a) for a in arrays], Guarded(stream, output.nbytes)
+        descriptions = [described(trt, array.shape) for array in arrays], [described(trt, output.shape)]
+        plugin.on_shape_change(*descriptions)
+        plugin.enqueue(*descriptions, [t.pointer for t in tensors], [result.pointer], workspace.pointer, stream.address)
+        return result.read().view(output.dtype).reshape(output.shape), builder.get_valid_tactics()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(1, 4, 4), (33, 8, 20)])
+def test_enqueue_with_dynamic_shapes(trt, layer, size):
+    model, expected = dynamic_map("fp16", *size)
+    found, _ = launch(trt, layer[0], layer[2], [model.inputs["x0"]], size, expected)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.gpu
+def test_enqueue_with_every_tactic(trt, tmp_path):
+    x, weight = noise((70, 64), "fp16"), noise((48, 64), "fp16")
+    bundle, _, text = first_layer(one_op("linear", [x], {}, {"weight": weight}, "fp16"), tmp_path)
+    output = np.empty((70, 48), "float16")
+    _, tactics = launch(trt, bundle, text, [x, weight], None, output)
+    assert len(tactics) >= 2 and 0 not in tactics
+    for tactic in tactics:
+        assert (
+            error_of(launch(trt, bundle, text, [x, weight], None, output, tactic)[0], double(x) @ double(weight).T)
+            < 1e-3
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not editions.installed_version("tensorrt"), reason="standard TensorRT is not installed")
+@pytest.mark.parametrize("impl", ["plugin", "native", "auto"])
+def test_a_standard_tensorrt_engine_runs(tmp_path, impl):
+    path, forward = small_swin(tmp_path)
+    bundle = pipeline.build(path, {"backend": "tensorrt", "impl": impl}, tmp_path / "bundle")
+    assert bundle.manifest["verified"] == "gpu" and bundle.report["profile"]["ops"]
+    engine = pipeline.load(bundle)
+    for batch in (1, 9, 4):
+        image = noise((batch, 3, 56, 56))
+        assert error_of(engine(image=image)["logits"], forward(image)) < 1e-2

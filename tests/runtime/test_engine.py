@@ -1,0 +1,124 @@
+import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import pipeline
+from pipeline.runtime.engine import UnverifiedWarning
+from tests.harness import cli, error_of, noise
+from tests.swin import small_swin
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("swin")
+    path, forward = small_swin(folder)
+    return pipeline.build(path, {"backend": "cuda"}, folder / "bundle"), forward
+
+
+@pytest.fixture(scope="module")
+def engine(built):
+    with warnings.catch_warnings(action="error"):
+        return pipeline.load(built[0])
+
+
+def images(batch, seed=0):
+    return noise((batch, 3, 56, 56), seed=seed)
+
+
+def test_one_bundle_serves_every_batch_in_any_order(built, engine):
+    for batch in (2, 1, 9, 2, 5, 1):
+        assert error_of(engine(image=images(batch))["logits"], built[1](images(batch))) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "limit"),
+    [
+        ({"precision": "fp32"}, 1e-5),
+        ({"precision": "bf16"}, 3e-2),
+        ({"builder.portable": True}, 5e-3),
+        ({"builder.fuse": False}, 5e-3),
+    ],
+)
+def test_other_builds_agree_with_timm(tmp_path, overrides, limit):
+    path, forward = small_swin(tmp_path)
+    engine = pipeline.load(pipeline.verify(path, {"backend": "cuda", **overrides}, tmp_path / "bundle"))
+    assert error_of(engine(image=images(4))["logits"], forward(images(4))) < limit
+
+
+def test_a_moved_bundle_runs_in_a_fresh_process(built, tmp_path):
+    shutil.copytree(built[0], tmp_path / "moved")
+    np.savez(tmp_path / "in.npz", image=images(7))
+    done = cli(
+        "run", "moved", "--input", "in.npz", "--output", "out.npz", cwd=tmp_path, TRT_PIPELINE_CACHE=str(tmp_path)
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert error_of(np.load(tmp_path / "out.npz")["logits"], built[1](images(7))) < 5e-3
+
+
+def test_cuda_arrays_in_give_cuda_arrays_out(engine):
+    batches = [images(3, seed) for seed in range(4)]
+    x, results = torch.empty(3, 3, 56, 56, device="cuda"), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in batches:  # each call's input is overwritten, and its result must outlive the next
+            results.append(engine(image=x.copy_(torch.from_numpy(batch)))["logits"])
+        tensors = [torch.from_dlpack(result) for result in results]
+        assert tensors[0].is_cuda and tensors[0].data_ptr() == results[0].pointer
+        for batch, tensor, result in zip(batches, tensors, results, strict=True):
+            np.testing.assert_array_equal(tensor.cpu(), engine(image=batch)["logits"])
+            np.testing.assert_array_equal(tensor.cpu(), result.numpy())
+
+
+def test_non_contiguous_inputs(engine):
+    x = images(4)
+    expected = engine(image=x[::2].copy())["logits"]
+    np.testing.assert_array_equal(engine(image=np.asfortranarray(x)[::2])["logits"], expected)
+    strided = torch.from_numpy(x).cuda().to(memory_format=torch.channels_last)[::2]
+    np.testing.assert_array_equal(engine(image=strided)["logits"].numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "'image' is missing"),
+        ({"imgae": images(1)}, "did you mean 'image'"),
+        ({"image": images(1).astype("float64")}, "must be float32, but is float64"),
+        ({"image": images(10)}, "batch from 1 to 9"),
+        ({"image": images(1)[:, :2]}, r"but is \[1, 2, 56, 56\]"),
+    ],
+)
+def test_a_bad_call_is_refused(engine, inputs, message):
+    with pytest.raises(pipeline.InputError, match=message):
+        engine(**inputs)
+
+
+def test_threads_share_an_engine(built):
+    engine = pipeline.load(built[0])
+    expected = {batch: built[1](images(batch)) for batch in range(1, 10)}
+    with ThreadPoolExecutor(4) as pool:
+        errors = pool.map(
+            lambda i: error_of(engine(image=images(i % 9 + 1))["logits"], expected[i % 9 + 1]), range(200)
+        )
+        assert max(errors) < 5e-3
+
+
+def test_an_unverified_bundle_warns(tmp_path):
+    bundle = pipeline.build(small_swin(tmp_path)[0], {"backend": "cuda"}, tmp_path / "bundle", check=False)
+    with pytest.warns(UnverifiedWarning, match="has not been verified"):
+        pipeline.load(bundle)
+
+
+def test_the_profile_times_each_op_under_its_name(built):
+    profile = built[0].report["profile"]
+    assert [shape["batch"] for shape in profile["shapes"]] == [1, 3, 9]
+    assert all(
+        0 < shape["median_ms"] <= shape["p99_ms"] and shape["device_memory_bytes"] for shape in profile["shapes"]
+    )
+    assert all(op["ms"] > 0 for op in profile["ops"])
+    named = {op["name"] for op in built[0].manifest["ops"] if op["op"] != "cast"}
+    assert {name for op in profile["ops"] for name in op["covers"]} == named
