@@ -41,6 +41,10 @@ def locate(tree: Any, path: Iterable[Any], where: Where) -> Where:
     return where
 
 
+_HINTS = {
+    "cannot start any token": "; indent with spaces, not tabs, and quote text that starts with a symbol",
+    "expected ','": "; inside [...] or {...}, quote text that holds a bracket or a comma",
+}
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -131,7 +135,7 @@ def read_yaml(text: bytes | str, where: Where) -> Any:
                 documents.append(reader.value(event, where, 0))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark and where.line else 0
-        hint = "; indent with spaces, not tabs" if "cannot start any token" in str(error.problem) else ""
+        hint = next((hint for symptom, hint in _HINTS.items() if symptom in str(error.problem)), "")
         message = f"not valid YAML: {error.problem} {error.context or ''}".strip() + hint
         raise ConfigError(Problem(Where(where.file, line, where.key), message)) from None
     except (yaml.YAMLError, UnicodeError) as error:

@@ -14,6 +14,8 @@ __device__ inline void wait_for_inputs() {
 #endif
 }
 
+__device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 template <class Kernel>
 void allow_shared(Kernel kernel, size_t bytes) {
   if (bytes > 32 << 10) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));

@@ -32,10 +32,12 @@ __global__ void __launch_bounds__(kThreads)
   const auto read = [&](int column) {
     return load<kWidth>(x + (kMerge ? grid.step(column / kPart) * kPart + column % kPart : column));
   };
-  each([&](int, int column) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + column));
-    if (bias) asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + column));
-  });
+  if (blockIdx.x == 0) {  // from every block, these would queue up at one slice of L2
+    for (int column = threadIdx.x * 32; column < kChannels; column += kThreads * 32) {
+      prefetch(weight + column);
+      if (bias) prefetch(bias + column);
+    }
+  }
   wait_for_inputs();
 
   Vec<T, kWidth> held[L::kHeld ? L::kEach : 1];

@@ -1,0 +1,26 @@
+import gc
+import weakref
+
+import numpy as np
+import torch
+
+from pipeline.runtime import dlpack
+
+
+def test_a_view_reads_type_shape_and_strides():
+    x = torch.zeros(4, 1, 6, dtype=torch.bfloat16)
+    view = dlpack.view(x[1:].__dlpack__())
+    assert (view.pointer, view.dtype, view.shape, view.strides) == (x[1:].data_ptr(), "bfloat16", (3, 1, 6), None)
+    assert dlpack.view(x[:, 0].T.__dlpack__()).strides == [1, 6]
+
+
+def test_a_capsule_keeps_its_owner_alive_until_the_reader_is_done():
+    owner = np.arange(6, dtype="float16")
+    alive = weakref.ref(owner)
+    tensor = torch.from_dlpack(dlpack.capsule(owner, owner.ctypes.data, (2, 3), "float16", (1, 0)))
+    del owner
+    gc.collect()
+    assert alive() is not None and tensor.dtype == torch.float16 and tensor.tolist() == [[0, 1, 2], [3, 4, 5]]
+    del tensor
+    gc.collect()
+    assert alive() is None

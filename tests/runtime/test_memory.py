@@ -1,0 +1,21 @@
+import itertools
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.runtime.memory import ALIGNMENT, Lifetime, place
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 9), st.integers(0, 4)), max_size=25))
+def test_tensors_alive_together_never_overlap(items):
+    lives = [Lifetime(key, size, first, first + length) for key, (size, first, length) in enumerate(items)]
+    offsets, total = place(lives)
+    assert all(offsets[life.key] % ALIGNMENT == 0 and offsets[life.key] + life.nbytes <= total for life in lives)
+    for a, b in itertools.combinations([life for life in lives if life.nbytes], 2):
+        apart = offsets[a.key] + a.nbytes <= offsets[b.key] or offsets[b.key] + b.nbytes <= offsets[a.key]
+        assert apart or a.last < b.first or b.last < a.first
+
+
+def test_a_chain_needs_room_for_two():
+    assert place(Lifetime(step, 1024, step, step + 1) for step in range(100))[1] == 2048
