@@ -1,6 +1,7 @@
 """`make bench`: prints a table, and writes it as JSON."""
 
 import fnmatch
+import itertools
 import tempfile
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -28,19 +29,20 @@ def main(
         raise typer.Exit(MachineError.exit_code)
     import torch
 
-    from benchmarks import swin
+    from benchmarks import ops, swin
 
     patterns = [form for word in only.replace(",", " ").split() or ["*"] for form in (word, f"{word}[/-]*")]
 
     def chosen(cases: Iterable[T]) -> list[T]:
         return [case for case in cases if any(fnmatch.fnmatch(str(case), pattern) for pattern in patterns)]
 
-    if not chosen(swin.CASES):
-        raise typer.BadParameter(f"'{only}' matches none of {', '.join(map(str, swin.CASES))}")
+    models, kernels = chosen(swin.CASES), chosen(ops.CASES)
+    if not models and not kernels:
+        raise typer.BadParameter(f"'{only}' matches none of {', '.join(map(str, [*swin.CASES, *ops.CASES]))}")
     results = []
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for result in swin.run(chosen(swin.CASES), Path(scratch), weights):
+        for result in itertools.chain(ops.run(kernels, Path(scratch)), swin.run(models, Path(scratch), weights)):
             results.append(result)
             rows = [asdict(result) | {"speedup": result.speedup} for result in results]
             write_json(out, {"device": gpu.name, "backend": "cuda", "torch": torch.__version__, "results": rows})

@@ -1,6 +1,5 @@
 """Swin-T on a folder of photos, against timm in float32 from the same weights file."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -9,19 +8,19 @@ import torch
 import typer
 
 import pipeline
-from benchmarks.measure import start
 from benchmarks.swin import CONFIGS, PRETRAINED, timm_model
 from pipeline.checks.photos import list_photos, read_photo
 from pipeline.graph.weights import download
 from pipeline.report.tables import Table
 from pipeline.report.terminal import print_table
+from pipeline.stages.build import start_engine
 
 BATCH = 100
 
 
 def main(
     photos: Path,
-    precision: Annotated[str, typer.Option(help="Separated by commas.")] = "fp32,fp16,bf16",
+    precision: Annotated[str, typer.Option(help="Separated by commas.")] = "fp32,fp16,bf16,int8,fp8",
     weights: Annotated[Path | None, typer.Option(help="A local copy of Swin-T's weights.")] = None,
 ) -> None:
     config, weights = CONFIGS / "swin.yaml", weights or download(PRETRAINED)
@@ -39,11 +38,10 @@ def main(
     rows = [
         row("reference, on the CPU", pipeline.reference(config, {"image": images[:16]}, {"weights": weights})["logits"])
     ]
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in precision.split(","):
-            engine = start(pipeline.compile(config, {"weights": weights, "precision": name}), Path(scratch, name))
-            logits = np.concatenate([engine(image=batch)["logits"] for batch in batches])
-            rows.append(row(f"{name}, {engine.manifest['backend']} on {engine.gpu.name}", logits))
+    for name in precision.split(","):
+        engine = start_engine(pipeline.compile(config, {"weights": weights, "precision": name}))
+        logits = np.concatenate([engine(image=batch)["logits"] for batch in batches])
+        rows.append(row(f"{name}, {engine.manifest['backend']} on {engine.gpu.name}", logits))
     print_table(Table("Swin-T against timm in float32", ["engine", "photos", "relative error", "same top-1"], rows))
 
 

@@ -4,14 +4,11 @@ import itertools
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from pipeline.runtime.engine import Engine
-from pipeline.stages.build import build_bundle
-from pipeline.stages.compile import Compiled
 
 WARMUP, RUNS, ROUNDS = 10, 40, 3
 
@@ -32,12 +29,6 @@ class Result:
 
 
 Timer = Callable[[], list[float]]
-
-
-def start(compiled: Compiled, folder: Path) -> Engine:
-    """Skips the CPU reference, which is slow at these sizes. Each case checks its outputs on the GPU."""
-    folder.mkdir(parents=True)
-    return Engine(build_bundle(compiled, folder))
 
 
 def engine_timer(engine: Engine, inputs: Mapping[str, Any]) -> Timer:
@@ -65,6 +56,21 @@ def graph_timer(function: Callable[[], object]) -> Timer:
                 event.record()
         torch.cuda.synchronize()
         return [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
+    return time
+
+
+def kernel_timer(function: Callable[[], object]) -> Timer:
+    """The sum of a function's kernel times, from the profiler, for one that a CUDA graph does not capture whole."""
+
+    def time() -> list[float]:
+        function()
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(WARMUP):
+                function()
+            torch.cuda.synchronize()
+        return [sum(event.self_device_time_total for event in profile.key_averages()) / WARMUP / 1000]
 
     return time
 

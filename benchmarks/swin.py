@@ -1,12 +1,11 @@
 """Swin beside `torch.compile` in fp16 as a CUDA graph, with the faster of timm's two attention forms."""
 
 import functools
-import gc
 import multiprocessing
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import timm
@@ -14,9 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import pipeline
-from benchmarks.measure import Result, checked, engine_timer, graph_timer, medians, relative_error, start
+from benchmarks.measure import Result, Timer, checked, engine_timer, graph_timer, medians, relative_error
 from pipeline.checks.metrics import DEFAULTS
 from pipeline.graph.weights import download
+from pipeline.runtime.engine import Engine
+from pipeline.stages.build import start_engine
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 PRETRAINED = "hf://timm/swin_tiny_patch4_window7_224.ms_in1k"
@@ -32,9 +33,11 @@ MODELS = {
 class Case:
     model: str
     batch: int
+    precision: str = "fp16"
+    """Any but fp16 is timed against our own fp16."""
 
     def __str__(self) -> str:
-        return f"{self.model}/b{self.batch}"
+        return f"{self.model}/b{self.batch}" + ("" if self.precision == "fp16" else f":{self.precision}")
 
 
 CASES = [
@@ -42,6 +45,11 @@ CASES = [
     Case("swin-s", 32),
     Case("swin-b", 32),
     Case("swin-b384", 8),
+    *(
+        Case(*size, precision)
+        for precision in ("bf16", "int8", "fp8")
+        for size in (("swin-t", 1), ("swin-t", 128), ("swin-b", 32))
+    ),
 ]
 
 
@@ -62,49 +70,75 @@ def _images(network: torch.nn.Module, batch: int) -> torch.Tensor:
     return torch.randn(batch, *network.default_cfg["input_size"], device="cuda")
 
 
-def _compile_peer(case: Case, fused_attention: bool) -> None:
-    network = timm_model(case.model, None, fused_attention).half()
-    torch.compile(network, dynamic=False)(_images(network, case.batch).half())
+def _serve_peer(pipe: Connection, model: str, batch: int, weights: Path, fused_attention: bool) -> None:
+    """Compiles, says how much memory a call takes, and then times on request."""
+    torch.set_num_threads(1)
+    network = timm_model(model, weights, fused_attention).half()
+    call = functools.partial(torch.compile(network, dynamic=False), _images(network, batch).half())
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    memory = torch.cuda.max_memory_allocated()
+    timer = graph_timer(call)
+    pipe.send(memory)
+    while pipe.recv():
+        pipe.send(timer())
 
 
-def _compile_peers(cases: Sequence[Case]) -> None:
-    """Fills Inductor's cache on all cores, before anything is timed."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for job in [pool.submit(_compile_peer, case, fused) for case in reversed(cases) for fused in (False, True)]:
-            job.result()
+class Peer:
+    """`torch.compile` in a process of its own, so that all the peers compile at once."""
+
+    def __init__(self, model: str, batch: int, weights: Path, fused_attention: bool) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        context.Process(target=_serve_peer, args=(theirs, model, batch, weights, fused_attention), daemon=True).start()
+
+    @functools.cached_property
+    def memory(self) -> int:
+        return self.pipe.recv()
+
+    def __call__(self) -> list[float]:
+        self.pipe.send(True)
+        return self.pipe.recv()
+
+
+def _weights(model: str, scratch: Path, swin_t_weights: Path | None) -> Path:
+    """Swin-T has its pretrained weights; the larger models, seeded ones."""
+    if model == "swin-t":
+        return swin_t_weights or download(PRETRAINED)
+    save_file(timm_model(model).state_dict(), scratch / f"{model}.safetensors")
+    return scratch / f"{model}.safetensors"
 
 
 def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
-    """Swin-T has its pretrained weights; the larger models, seeded ones."""
-    _compile_peers(cases)
-    torch._dynamo.config.recompile_limit = 64
-    for model in dict.fromkeys(case.model for case in cases):
-        weights = scratch / f"{model}.safetensors"
-        if model == "swin-t":
-            weights = swin_t_weights or download(PRETRAINED)
-        else:
-            save_file(timm_model(model).state_dict(), weights)
-        engine = start(pipeline.compile(CONFIGS / MODELS[model][0], {"weights": weights}), scratch / model)
-        reference = timm_model(model, weights)
-        for case in [case for case in cases if case.model == model]:
-            inputs = {"image": _images(reference, case.batch)}
-            error = relative_error(engine(**inputs)["logits"], reference(inputs["image"]))
-            timers, memory = {"ours": engine_timer(engine, inputs)}, {}
-            for form, fused in (("matmul", False), ("sdpa", True)):
-                before = torch.cuda.memory_allocated()
-                peer = torch.compile(timm_model(model, weights, fused).half(), dynamic=False)
-                call = functools.partial(peer, inputs["image"].half())
-                call()
-                torch.cuda.reset_peak_memory_stats()
-                call()
-                memory[form] = torch.cuda.max_memory_allocated() - before
-                timers[form] = graph_timer(call)
-                del peer, call
-            times = medians(timers)
-            form = min(memory, key=times.__getitem__)
-            notes = {"MiB": engine.time(inputs, 0, 1).device_bytes >> 20, "peer MiB": memory[form] >> 20}
-            error = checked(error, DEFAULTS["fp16"][0], str(case))
-            yield Result(str(case), times["ours"], f"torch.compile ({form})", times[form], error, notes)
-            del timers
-            gc.collect()
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    weights = {model: _weights(model, scratch, swin_t_weights) for model in {case.model for case in cases}}
+    peers = {
+        case: {form: Peer(case.model, case.batch, weights[case.model], form == "sdpa") for form in ("matmul", "sdpa")}
+        for case in cases
+        if case.precision == "fp16"
+    }
+
+    @functools.cache
+    def engine(model: str, precision: str) -> Engine:
+        return start_engine(
+            pipeline.compile(
+                CONFIGS / MODELS[model][0], {"weights": weights[model], "precision": precision, "backend": "cuda"}
+            )
+        )
+
+    engines = {case: engine(case.model, case.precision) for case in cases}
+    references = {model: timm_model(model, path) for model, path in weights.items()}
+    memory = {case: {form: peer.memory for form, peer in forms.items()} for case, forms in peers.items()}
+    for case, ours in engines.items():
+        inputs = {"image": _images(references[case.model], case.batch)}
+        error = relative_error(ours(**inputs)["logits"], references[case.model](inputs["image"]))
+        rivals: Mapping[str, Timer] = peers.get(case) or {"fp16": engine_timer(engine(case.model, "fp16"), inputs)}
+        times = medians({"ours": engine_timer(ours, inputs), **rivals})
+        best = min(rivals, key=times.__getitem__)
+        notes = {"MiB": ours.time(inputs, 0, 1).device_bytes >> 20}
+        notes |= {"peer MiB": memory[case][best] >> 20} if case in peers else {}
+        label = f"torch.compile ({best})" if case in peers else "our fp16"
+        yield Result(
+            str(case), times["ours"], label, times[best], checked(error, DEFAULTS[case.precision][0], str(case)), notes
+        )

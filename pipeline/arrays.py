@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -28,24 +30,36 @@ class NpzFile:
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"cannot read {self.path} as an .npz file: {error}") from None
 
+    def _open(self, name: str) -> tuple[IO[bytes], tuple[int, ...], bool, np.dtype]:
+        """The array's file, just past its header; its shape; whether it is in Fortran order; and its type."""
+        with self._errors():
+            file = self._zip.open(f"{name}.npy")
+            first = np.lib.format.read_magic(file) == (1, 0)
+            return file, *(np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+
     def headers(self) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
         """Each array's type and shape, without its data."""
-        found = {}
-        for name in self.names:
-            with self._errors(), self._zip.open(f"{name}.npy") as file:
-                first = np.lib.format.read_magic(file) == (1, 0)
-                read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-                shape, _, dtype = read(file)
-                found[name] = (dtype, shape)
-        return found
+        return {name: (dtype, shape) for name in self.names for _, shape, _, dtype in [self._open(name)]}
 
     def read(self, name: str) -> np.ndarray:
         with self._errors(), self._zip.open(f"{name}.npy") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-        # NumPy saves bfloat16 as two raw bytes.
-        if array.dtype == "V2":
-            return array.view(numpy_dtype("bfloat16"))
-        return array.astype(array.dtype.newbyteorder("="), copy=False)
+            return _native(np.lib.format.read_array(file, allow_pickle=False))
+
+    def rows(self, name: str) -> Iterator[np.ndarray]:
+        """The entries of the leading axis. Only one is in memory, unless the array is in Fortran order."""
+        file, shape, fortran, dtype = self._open(name)
+        if fortran or not shape:
+            yield from np.atleast_1d(self.read(name))
+            return
+        with self._errors(), file:
+            for _ in range(shape[0]):
+                yield _native(np.frombuffer(file.read(math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(shape[1:]))
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    if array.dtype == "V2":  # how NumPy saves bfloat16
+        return array.view(numpy_dtype("bfloat16"))
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:

@@ -102,6 +102,35 @@ def engine(config: Config, assignments: Set = None, out: Out = None) -> None:
 
 
 @app.command()
+def compare(
+    config: Config,
+    precision: Annotated[str, typer.Option(help="Separated by commas.")] = "fp16,int8,fp8",
+    assignments: Set = None,
+    out: Annotated[Path | None, typer.Option(help="Where the bundles go.", show_default="build/NAME-compare")] = None,
+) -> None:
+    """Build in several precisions, and show latency, memory, size and error side by side."""
+    from pipeline.report.tables import comparison_table
+    from pipeline.report.terminal import print_table
+    from pipeline.stages.comparison import compare_precisions
+
+    with _reporting():
+        reports = compare_precisions(config, precision.split(","), _overrides(assignments), out)
+        print_table(comparison_table(reports))
+        if failures := [f"{name}: {report['failure']}" for name, report in reports.items() if "failure" in report]:
+            raise pipeline.VerificationError("\n".join(failures))
+
+
+@app.command("new-op")
+def new_op(name: str, out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path()) -> None:
+    """Write a working custom op to start from: its kernel, declaration and reference."""
+    from pipeline.stages import scaffold
+
+    with _reporting():
+        files = scaffold.new_op(name, out)
+        print(f"wrote {', '.join(map(str, files))}\nnext: trt-pipeline engine {files[0]}")
+
+
+@app.command()
 def reference(config: Config, inputs: Input, output: Output, assignments: Set = None) -> None:
     """Compute the outputs in float32, on the CPU."""
     from pipeline.arrays import read_npz, write_npz

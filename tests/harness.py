@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 
 import pipeline
 from pipeline.checks.cpu import CpuModel
-from pipeline.config.schema import PRECISION_DTYPES
+from pipeline.config.schema import FLOAT_DTYPES
 from pipeline.dims import concrete
 from pipeline.dtypes import numpy_dtype
 from pipeline.graph.lowering import lower
@@ -23,9 +23,10 @@ from pipeline.runtime import editions
 from pipeline.runtime.gpu import DeviceBuffer, Stream, get_gpu, ok
 from pipeline.runtime.plugins import Call, Plugin, PluginSpec, load_library
 from pipeline.stages.build import build_bundle, signature_of
+from pipeline.stages.compile import calibrated
 
 ROOT = Path(__file__).parents[1]
-TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2}
+TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.025, "fp8": 0.06}
 GUARD = 256
 
 precisions = pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
@@ -35,7 +36,7 @@ needs_rtx = pytest.mark.skipif(not editions.installed_version("tensorrt-rtx"), r
 
 def noise(shape, precision="fp32", seed=0, scale=1.0):
     """Values that the precision, or dtype, holds exactly."""
-    dtype = PRECISION_DTYPES.get(precision, precision)
+    dtype = FLOAT_DTYPES.get(precision, precision)
     random = np.random.default_rng([seed, *shape])
     if "int" in dtype:
         return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
@@ -90,6 +91,9 @@ class Model:
             for name, array in self.inputs.items()
         }
         outputs = self.ops[-1].get("outputs", [self.ops[-1]["name"]])
+        if self.precision in ("int8", "fp8"):
+            np.savez(folder / "data.npz", **self.inputs)
+            settings = {"calibration": {"data": "data.npz", "method": "max"}} | settings
         config = {"precision": self.precision, "inputs": inputs, "ops": self.ops, "outputs": outputs}
         return write_config(folder, config | self.extra | settings, self.weights)
 
@@ -98,11 +102,15 @@ class Model:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             if form == "native":
-                network = lower(pipeline.validate(self.write(folder, impl="native")).network, "tensorrt-rtx")
-                return [list(CpuModel(network)(**self.inputs).values())]
+                return [self._simulate(folder, "native", "tensorrt-rtx")]
             compiled = pipeline.compile(self.write(folder, backend="cuda"))
             (folder / "bundle").mkdir()
             return _launch(compiled.network, build_bundle(compiled, folder / "bundle"), self.inputs, misaligned)
+
+    def _simulate(self, folder, impl, backend):
+        validated = pipeline.validate(self.write(folder, impl=impl))
+        network, _ = calibrated(validated, lower(validated.network, backend))
+        return list(CpuModel(network)(**self.inputs).values())
 
     def check(self, form, *expected, tolerance=None):
         """A plugin is also given pointers that are aligned only to their element."""

@@ -41,11 +41,15 @@ def _operands(exporter: Exporter, node: Node) -> Iterator[tuple[str, Spec] | Non
     site = exporter.network.site(node)
     for index, operand in enumerate(node.kernel.operands or node.slots):
         if isinstance(operand, Packed):
-            arrays = {slot: exporter.read_weight(name) for slot, name in node.inputs.items() if name.startswith(WEIGHT)}
+            arrays = {
+                slot: exporter.network.read_weight(name)
+                for slot, name in node.inputs.items()
+                if name.startswith(WEIGHT)
+            }
             name = exporter.store(f"{WEIGHT}{node.name}#{index}", operand.make(arrays), operand.dtype)
             yield name, exporter.stored[name][0]
-        elif operand in node.inputs:
-            yield exporter.operand(node.inputs[operand], site.operands[operand].dtype), site.operands[operand]
+        elif operand and operand in node.inputs:
+            yield node.inputs[operand], site.operands[operand]
         else:
             yield None
 
@@ -55,14 +59,23 @@ def write_network(network: Network, libraries: Mapping[Unit, Path], folder: Path
 
     def plugin_node(node: Node) -> Sequence[ir.Value]:
         assert node.kernel
-        operands, layout, unit = list(_operands(exporter, node)), lay_out(node.kernel.attrs), unit_of(node.kernel)
+        operands, layout, unit = list(_operands(exporter, node)), lay_out(node.kernel), unit_of(node.kernel)
         specs = [operand[1] if operand else None for operand in operands]
         results = [network.tensors[name] for name in node.outputs]
-        plugin = PluginSpec(node.name, libraries[unit].name, unit.needs, layout.content, layout.patches, specs, results)
+        plugin = PluginSpec(
+            node.name,
+            libraries[unit].name,
+            unit.needs,
+            layout.content,
+            layout.patches,
+            specs,
+            results,
+            list(node.kernel.aliases.items()),
+        )
         inputs = [operand[0] for operand in operands if operand]
         written.steps.append((plugin, [*inputs, *node.outputs]))
 
-        g, values = exporter.g, [exporter.values[name] for name in inputs]
+        g, values = exporter.g, [exporter.value(name) for name in inputs]
         description, hidden = describe_layer(plugin)
         if hidden:
             zero = ir.tensor(np.zeros(1, adapter.CARRIER_DTYPE))

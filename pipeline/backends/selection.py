@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from pipeline.checks.calibration import needs
 from pipeline.errors import MachineError
-from pipeline.graph.lowering import IMPLEMENTATIONS, conflicts
+from pipeline.graph.lowering import IMPLEMENTATIONS, conflicts, lower
 from pipeline.graph.network import Network
 from pipeline.runtime import editions
 from pipeline.runtime.gpu import Gpu
@@ -37,7 +38,7 @@ def cannot_run(backend: str, gpu: Gpu | str) -> str | None:
     return None
 
 
-def select(network: Network, asked: str, gpu: Gpu | str) -> Selection:
+def select(network: Network, asked: str, gpu: Gpu | str, calibrates: bool = True) -> Selection:
     """`gpu` is the local GPU, or why there is none. A back end that was asked for by name has no conflicts."""
     if asked != "auto":
         if reason := cannot_build(asked, gpu):
@@ -49,6 +50,10 @@ def select(network: Network, asked: str, gpu: Gpu | str) -> Selection:
     for backend in IMPLEMENTATIONS:
         clashes = conflicts(network, backend)
         reason = f"op {clashes[0][0].name}: {clashes[0][1]}" if clashes else cannot_build(backend, gpu)
+        if not reason and not calibrates and (wanted := needs(lower(network, backend, fusion=False))):
+            reason = (
+                f"op {next(iter(wanted.values()))[0].name} would be a native 8-bit layer, which needs calibration.data"
+            )
         if not reason and isinstance(gpu, Gpu) and (reason := cannot_run(backend, gpu)):
             only_builds = backend
         if not reason:

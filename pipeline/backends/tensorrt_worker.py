@@ -40,7 +40,8 @@ def build(job: Job) -> None:
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(folder / NETWORK_FILE)):
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
-        raise InputError("\n".join(f"op {error.node_name().partition('|')[0]}: {error.desc()}" for error in errors))
+        lines = [f"op {error.node_name().partition('|')[0]}: {error.desc()}" for error in errors]
+        raise InputError("\n".join([*lines, *(line for line in logger.errors if "ModelImporter" not in line)]))
 
     config = builder.create_builder_config()
     config.builder_optimization_level = job.optimization_level

@@ -1,6 +1,9 @@
 """Runs a network on the CPU with ONNX Runtime: as the float32 reference, or as a simulation of lower precision."""
 
+import itertools
 import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +11,56 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper
 
+from pipeline.checks.python_reference import PythonReference
+from pipeline.dims import read, solve
 from pipeline.dtypes import widened
 from pipeline.errors import PipelineError
 from pipeline.graph.export import Exporter
-from pipeline.graph.network import Network
+from pipeline.graph.network import WEIGHT, Network
 
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 class CpuModel:
-    """Floating inputs and outputs are float32, whatever the network declares."""
+    """Floating inputs and outputs are float32, whatever the network declares.
 
+    The results of a custom op that has no reference must be given with the inputs.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._formulas = solve([spec.shape for spec in network.inputs.values()])
+        self._steps: list[_Session | PythonReference] = []
+        last_use = {name: index for index, node in enumerate(network.nodes) for name in node.inputs.values()}
+        end = 0
+        for in_onnx, group in itertools.groupby(network.nodes, lambda node: node.op.has_native):
+            nodes = list(group)
+            end += len(nodes)
+            if not in_onnx:
+                self._steps += [PythonReference(network, node) for node in nodes if node.op.has_reference]
+                continue
+            made = {name: network.tensors[name] for node in nodes for name in node.outputs}
+            used = [
+                name
+                for node in nodes
+                for name in node.inputs.values()
+                if name not in made and not name.startswith(WEIGHT)
+            ]
+            inputs = {**network.inputs, **{name: network.tensors[name] for name in used}}
+            outputs = {
+                name: spec for name, spec in made.items() if name in network.outputs or last_use.get(name, 0) >= end
+            }
+            self._steps.append(_Session(replace(network, inputs=inputs, outputs=outputs, nodes=nodes)))
+
+    def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        tensors = {name: np.asarray(array, widened(array.dtype.name), order="C") for name, array in inputs.items()}
+        dims = read(self._formulas, [tensors[name].shape for name in self.network.inputs])
+        for step in self._steps:
+            tensors |= step(tensors, dims)
+        return {name: tensors[name] for name in self.network.outputs}
+
+
+class _Session:
     def __init__(self, network: Network) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="trt-pipeline-")
         path = Path(self._folder.name) / "network.onnx"
@@ -35,10 +77,10 @@ class CpuModel:
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise PipelineError(f"ONNX Runtime cannot load the network: {error}") from None
-        self._outputs = list(network.outputs)
+        self._inputs, self._outputs = list(network.inputs), list(network.outputs)
 
-    def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
-        feed = {name: np.asarray(array, widened(array.dtype.name), order="C") for name, array in inputs.items()}
+    def __call__(self, tensors: Mapping[str, np.ndarray], dims: Mapping[str, int]) -> dict[str, np.ndarray]:
+        feed = {name: tensors[name] for name in self._inputs}
         try:
             return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
         except Exception as error:

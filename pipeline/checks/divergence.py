@@ -19,11 +19,9 @@ def _groups(source: Network, lowered: Network, dims: Mapping[str, int]) -> Itera
     size = 0
     for node in lowered.nodes:
         for name in node.outputs:
-            if original(name) in source.tensors and original(name) not in source.inputs:
+            if original(name) in source.tensors and lowered.tensors[name].format == "LINEAR":
                 group[name] = node
                 size += source.tensors[original(name)].nbytes(dims)
-            elif original(name) in source.inputs:
-                group[name] = node
         if size > MAX_TAPPED_BYTES:
             yield group
             group, size = {}, 0
@@ -31,24 +29,30 @@ def _groups(source: Network, lowered: Network, dims: Mapping[str, int]) -> Itera
         yield group
 
 
+def _describe(node: Node, source: Network) -> str:
+    """A conversion is blamed on the op that it serves."""
+    if node.covers:
+        others = f", fused with {', '.join(node.covers[1:])}" if node.covers[1:] else ""
+        return f"{node.name} ({node.op.op}, {node.precision}, {node.impl}{others})"
+    served = next(other for other in source.nodes if other.name == node.serves)
+    return f"{served.name} ({served.op.op}, {served.precision}), at the {node.op.op} {node.name}"
+
+
 def first_divergence(
     source: Network,
     lowered: Network,
     start: Callable[[Network], Runner],
     dims: Mapping[str, int],
-    inputs: Mapping[str, np.ndarray],
+    tensors: Mapping[str, np.ndarray],
     limits: Limits,
 ) -> str | None:
-    """`start` builds a network the way the failing one was built, and returns it ready to run."""
+    """`start` builds a network as the failing one was built. `tensors` are what the reference was given."""
+    inputs = {name: tensors[name] for name in source.inputs}
     for group in _groups(source, lowered, dims):
-        wanted = {original(name): source.tensors[original(name)] for name in group if original(name) not in inputs}
-        expected = {name: array.astype(source.tensors[name].dtype) for name, array in inputs.items()}
-        if wanted:
-            expected |= CpuModel(float32_reference(source.yielding(wanted)))(**inputs)
+        wanted = {original(name): source.tensors[original(name)] for name in group}
+        expected = CpuModel(float32_reference(source.yielding(wanted)))(**tensors)
         found = start(lowered.yielding({name: lowered.tensors[name] for name in group}))(**inputs)
         for name, node in group.items():
             if failure := compare(found[name], expected[original(name)], limits).failure(limits):
-                others = f", fused with {', '.join(node.covers[1:])}" if node.covers[1:] else ""
-                built = f"{node.op.op}, {node.precision}, {node.impl}{others}"
-                return f"The first op that diverges is {node.name} ({built}): {failure}"
+                return f"The first op that diverges is {_describe(node, source)}: {failure}"
     return None

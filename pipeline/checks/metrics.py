@@ -10,7 +10,7 @@ from pipeline.config.schema import PRECISION_DTYPES, Verify
 from pipeline.graph.network import Network
 
 # The default limits on relative error and top-1 agreement.
-DEFAULTS = {"fp32": (1e-4, 1.0), "fp16": (0.01, 0.995), "bf16": (0.08, 0.98)}
+DEFAULTS = {"fp32": (1e-4, 1.0), "fp16": (0.01, 0.995), "bf16": (0.08, 0.98), "int8": (0.12, 0.95), "fp8": (0.12, 0.95)}
 SLOT_ALLOWANCE = 4
 """One slot of a batch may have this many times the error allowed to the whole."""
 
@@ -20,6 +20,8 @@ class Limits:
     relative_error: float
     cosine: float
     top1: float
+    rounded: bool = False
+    """Whether int8 outputs come from rounding, and so need not be equal."""
 
 
 def limits_for(network: Network, settings: Verify) -> Limits:
@@ -31,7 +33,12 @@ def limits_for(network: Network, settings: Verify) -> Limits:
     default_error, top1 = max(DEFAULTS[precision] for precision in used)
     error = default_error if settings.relative_error is None else settings.relative_error
     cosine = max(1 - max(error, 1e-6) ** 2, -1) if settings.cosine is None else settings.cosine
-    return Limits(error, cosine, top1 if settings.top1 is None else settings.top1)
+    return Limits(
+        error,
+        cosine,
+        top1 if settings.top1 is None else settings.top1,
+        any(node.precision == "int8" for node in network.nodes),
+    )
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ def _ratio(error: float, scale: float) -> float:
 
 def compare(found: np.ndarray, reference: np.ndarray, limits: Limits, rank: bool = False) -> Comparison:
     """With `rank`, a floating [rows, classes] output is judged on its top-1 too."""
-    exact = reference.dtype.kind != "f"
+    exact = reference.dtype.kind != "f" and not (limits.rounded and reference.dtype == "int8")
     if found.shape != reference.shape:
         return Comparison(math.inf, 0, 0, math.inf, 0, exact)
     if exact and np.array_equal(found, reference):

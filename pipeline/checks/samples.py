@@ -1,8 +1,10 @@
 """Inputs for verification and profiling. Every slot of a batch gets a different sample."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from pipeline.config.load import Config
 from pipeline.dims import concrete
 from pipeline.dtypes import numpy_dtype
 from pipeline.errors import InputError, suggest
+from pipeline.files import digest, file_digest
 from pipeline.specs import Spec
 
 
@@ -26,7 +29,8 @@ class Samples:
         self.counts: dict[str, int] = {}
         """How many samples the data has for each input that it covers."""
         self.photos: list[Path] = []
-        self._arrays: dict[str, np.ndarray] = {}
+        self._part, self._first_turn = slice(None), 0
+        self._streams = {name: self._stream(name) for name in inputs}
         if data and data.is_dir():
             self._open_photos(data)
         elif data:
@@ -60,8 +64,18 @@ class Samples:
                 raise InputError(f"'{name}' in {path} is {dtype}, but the input is {spec.dtype}")
             self.counts[name] = shape[0] if shape else 1
 
-    def files(self) -> list[Path]:
-        return self.photos or ([self.data] if self.data else [])
+    def half(self, which: int) -> "Samples":
+        """Keeps the even (0) or odd (1) samples, and a random stream of their own. A lone sample is only varied."""
+        self.random = np.random.default_rng([self.config.settings.verify.seed, which + 1])
+        if min(self.counts.values(), default=0) > 1:
+            self._part = slice(which, None, 2)
+            self.counts = {name: len(range(count)[self._part]) for name, count in self.counts.items()}
+        elif which == 0:
+            self._first_turn = 1000
+        return self
+
+    def digest(self) -> str:
+        return digest([file_digest(path) for path in self.photos or filter(None, [self.data])])
 
     def unused(self, limit: int) -> bool:
         """Whether some of the first `limit` samples have not been handed out."""
@@ -71,19 +85,34 @@ class Samples:
         batch = {}
         for name, spec in self.inputs.items():
             shape = concrete(spec.shape, dims)
-            if name not in self.counts:
-                values = self._seeded(name, spec, shape)
+            if name in self.counts:
+                values = np.stack([self._row(name, spec, shape[1:]) for _ in range(math.prod(shape[:1]))]).reshape(
+                    shape
+                )
             else:
-                rows = self._photo_rows(name, shape[1:]) if self.photos else self._array_rows(name, spec, shape[1:])
-                values = np.stack([next(rows) for _ in range(math.prod(shape[:1]))]).reshape(shape)
+                values = self._seeded(name, spec, shape)
             batch[name] = np.asarray(values).astype(numpy_dtype(spec.dtype), copy=False)
         return batch
 
-    def _turns(self, name: str) -> Iterator[tuple[int, int]]:
-        """How many times the data has been gone through, and the index of the next sample."""
-        while True:
-            self.used[name] += 1
-            yield divmod(self.used[name] - 1, self.counts[name])
+    def _stream(self, name: str) -> Iterator[tuple[int, Any]]:
+        """Each photo's path or array's row, over and over, with how many times the data has been gone through."""
+        for turn in itertools.count(self._first_turn):
+            for item in itertools.islice(
+                self.photos or self.archive.rows(name), self._part.start, None, self._part.step
+            ):
+                yield turn, item
+
+    def _row(self, name: str, spec: Spec, shape: tuple[int, ...]) -> np.ndarray:
+        turn, item = next(self._streams[name])
+        self.used[name] += 1
+        if self.photos:
+            return read_photo(item, shape, self.config.settings.images, self.random if turn else None)
+        row = checked_values(np.asarray(item), spec, f"'{name}' in {self.data}")
+        if row.shape != shape:  # a dynamic axis is cut or tiled
+            row = row[np.ix_(*(np.arange(want) % have for want, have in zip(shape, row.shape, strict=True)))]
+        if turn and shape:  # the same values in other places, so that they stay valid
+            row = np.roll(row, turn if row.ndim == 1 else (turn // shape[-1], turn), tuple(range(row.ndim))[-2:])
+        return row
 
     def _seeded(self, name: str, spec: Spec, shape: tuple[int, ...]) -> np.ndarray:
         span = self.config.inputs[name].range
@@ -93,23 +122,6 @@ class Samples:
         if span:
             return span[0] + (span[1] - span[0]) * self.random.random(shape, np.float32)
         return self.random.standard_normal(shape, np.float32)
-
-    def _photo_rows(self, name: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-        for turn, index in self._turns(name):
-            yield read_photo(self.photos[index], shape, self.config.settings.images, self.random if turn else None)
-
-    def _array_rows(self, name: str, spec: Spec, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-        if name not in self._arrays:
-            self._arrays[name] = checked_values(
-                np.atleast_1d(self.archive.read(name)), spec, f"'{name}' in {self.data}"
-            )
-        for turn, index in self._turns(name):
-            row = self._arrays[name][index]
-            if row.shape != shape:  # a dynamic axis is cut or tiled
-                row = row[np.ix_(*(np.arange(want) % have for want, have in zip(shape, row.shape, strict=True)))]
-            if turn and shape:  # the same values in other places, so that they stay valid
-                row = np.roll(row, turn if row.ndim == 1 else (turn // shape[-1], turn), tuple(range(row.ndim))[-2:])
-            yield row
 
 
 def checked_values(array: np.ndarray, spec: Spec, label: str) -> np.ndarray:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.compiler.attrs import lay_out
+from pipeline.compiler.attrs import WORKSPACE, lay_out
 from pipeline.ops.base import Kernel
 
 _PACKAGE = Path(__file__).parents[1]
@@ -33,7 +33,16 @@ def _constant(name: str, value: bool | int | str) -> str:
 
 def unit_of(kernel: Kernel) -> Unit:
     lines = [_constant(name, value) for name, value in kernel.constants.items()]
-    preamble = "\n".join([*lines, lay_out(kernel.attrs).declaration, "using Call = CallOf<Attrs>;"])
+    members = "".join(f" const Tensor& {name} = {tensor};" for name, tensor in kernel.members.items())
+    lines += [
+        lay_out(kernel).declaration,
+        f"struct Call : CallOf<Attrs> {{ using CallOf::CallOf;{members} }};",
+        "#define PIPELINE_ALIASES "
+        + ", ".join(f"{{{output}, {operand}}}" for output, operand in kernel.aliases.items()),
+    ]
+    if kernel.workspace is not None:
+        lines.append(f"size_t workspace_size(const Call& call) {{ return call.attrs.{WORKSPACE}; }}")
+    preamble = "\n".join(lines)
     if isinstance(kernel.source, Path):
         return Unit("custom", kernel.source, preamble, kernel.libraries)
     return Unit(kernel.source, PLUGIN_SRC / kernel.source / "kernel.cu", preamble, kernel.libraries)

@@ -24,6 +24,8 @@ from pipeline.errors import Problem, Where, suggest
 from pipeline.expressions import MAX_NUMBER, compute, dump_size
 
 T = TypeVar("T")
+# Keys that other tools have.
+_ELSEWHERE = {"support_int8": "set `precision: int8` on the op instead"}
 
 
 class Model(BaseModel):
@@ -76,7 +78,7 @@ def _name(text: str) -> str:
     return text
 
 
-def _identifier(text: str) -> str:
+def identifier(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", text):
         raise ValueError(f"{reprlib.repr(text)} cannot be used in expressions; use letters, digits and '_'")
     return text
@@ -93,7 +95,7 @@ Integer = Annotated[int, BeforeValidator(_static)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(_static)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_static)]
 Name = Annotated[str, AfterValidator(_name)]
-Identifier = Annotated[str, AfterValidator(_identifier)]
+Identifier = Annotated[str, AfterValidator(identifier)]
 Pair = Annotated[tuple[T, T], BeforeValidator(_pair)]
 Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
 
@@ -113,7 +115,8 @@ def parse(
         for error in failure.errors():
             place = locate(tree, error["loc"], where)
             if error["type"] == "extra_forbidden":
-                message = f"unknown key '{error['loc'][-1]}'; {suggest(error['loc'][-1], _keys(model, error['loc']))}"
+                key = str(error["loc"][-1])
+                message = f"unknown key '{key}'; {_ELSEWHERE.get(key) or suggest(key, _keys(model, error['loc']))}"
             elif error["type"] == "missing":
                 message = f"'{error['loc'][-1]}' is missing"
             elif error["type"] == "value_error":

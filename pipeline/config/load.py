@@ -14,7 +14,7 @@ from pipeline.config.tree import Map, Seq, locate
 from pipeline.dims import Dim
 from pipeline.errors import ConfigError, Problem, Where, suggest
 
-KEYS = (*Settings.model_fields, *Names.model_fields, "extends", "inputs", "blocks", "ops", "outputs")
+KEYS = (*Settings.model_fields, *Names.model_fields, "extends", "inputs", "blocks", "custom_ops", "ops", "outputs")
 
 
 class _InputName(Model):

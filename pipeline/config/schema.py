@@ -9,14 +9,18 @@ from pipeline.config.fields import Identifier, Many, Model, Name, Natural, Posit
 from pipeline.dtypes import DType
 
 Backend = Literal["auto", "tensorrt", "tensorrt-rtx", "cuda"]
-Precision = Literal["fp32", "fp16", "bf16"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 Impl = Literal["auto", "native", "plugin"]
 Architecture = Literal["sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 
-PRECISION_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-PrecisionField = Annotated[Precision, choice(Precision, **{dtype: name for name, dtype in PRECISION_DTYPES.items()})]
+FLOAT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+FLOAT_PRECISIONS = {dtype: precision for precision, dtype in FLOAT_DTYPES.items()}
+EIGHT_BIT = ("int8", "fp8")
+# The type of the tensors between ops. An 8-bit op quantises its own operands.
+PRECISION_DTYPES = FLOAT_DTYPES | dict.fromkeys(EIGHT_BIT, "float16")
+PrecisionField = Annotated[Precision, choice(Precision, **FLOAT_PRECISIONS)]
 ImplField = Annotated[Impl, choice(Impl)]
-DTypeField = Annotated[DType, choice(DType, **PRECISION_DTYPES)]
+DTypeField = Annotated[DType, choice(DType, **FLOAT_DTYPES)]
 _SM = {spelling: f"sm_{n}" for n in (75, 80, 86, 89, 90, 100, 120) for spelling in (f"{n}", f"sm{n}", f"{n / 10}")}
 MAX_RANK = 8
 
@@ -137,8 +141,16 @@ class Images(Model):
     std: Many[Annotated[float, Field(gt=0)]] = (1.0,)
 
 
+Method = Literal["max", "percentile", "mse"]
+
+
 class Calibration(Model):
     data: str | None = None
+    method: Annotated[Method, choice(Method)] = "mse"
+    percentile: Annotated[float, Field(gt=0, le=100)] = 99.99
+    max_samples: Positive = 512
+    file: str | None = None
+    """Where the scales are kept. Defaults to the cache."""
 
 
 class Verify(Model):
@@ -146,6 +158,8 @@ class Verify(Model):
     relative_error: Annotated[float, Field(ge=0)] | None = None
     cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
     top1: Annotated[float, Field(ge=0, le=1)] | None = None
+    mend: bool = True
+    """Whether to raise ops in precision when the limits are missed."""
     max_samples: Positive = 512
     seed: Natural = 0
 

@@ -16,6 +16,8 @@ from pipeline.graph.weights import Weights, download, open_weights
 from pipeline.graph.wiring import MAX_SUGGESTIONS, Wiring
 from pipeline.ops import OPS
 from pipeline.ops.base import Op
+from pipeline.ops.declaring import custom_ops
+from pipeline.ops.standard import onnx_names, onnx_op
 from pipeline.specs import Spec
 
 
@@ -31,6 +33,7 @@ class _Builder:
         self.weights = self._open_weights()
         self.inputs = {name: Spec(declared.dtype, declared.shape) for name, declared in config.inputs.items()}
         self.tensors: dict[str, Spec] = {}
+        self.custom = custom_ops(config, OPS, problems)
         self.unreadable = config.profiles[0].keys() - solve([spec.shape for spec in self.inputs.values()]).keys()
 
     def _open_weights(self) -> Weights | None:
@@ -77,9 +80,12 @@ class _Builder:
             require(fits, f"range {list(span)} does not fit {spec.dtype}", "range")
 
     def _op(self, flat: FlatOp) -> Op | None:
-        kind = OPS.get(flat.entry.op)
+        name = flat.entry.op
+        if name in self.custom and not self.custom[name]:
+            return None
+        kind = self.custom.get(name) or OPS.get(name) or onnx_op(name)
         if kind is None:
-            raise Misfit(f"unknown op '{flat.entry.op}'; {suggest(flat.entry.op, OPS)}", "op")
+            raise Misfit(f"unknown op '{name}'; {suggest(name, [*onnx_names(name), *self.custom, *OPS])}", "op")
         attrs = {} if flat.entry.attrs is None else flat.entry.attrs
         return parse(kind, attrs, flat.at("attrs"), self.problems, flat.scope, flat.name)
 
@@ -101,14 +107,15 @@ class _Builder:
             require(spec.floating or op.any_dtype, message, "inputs" if slot in given else "weights")
         self._check_readable(_dims_in(tuple(vars(op).values())), "attrs")
         try:
-            results = op.infer(specs, self.domain)
+            results = op.results(specs, self.domain, len(outputs))
         except ValueError as error:
             raise Misfit(str(error), "attrs") from None
         message = f"{op.op} has {len(results)} results here, but {len(outputs)} are named; list them under `outputs`"
         require(len(results) == len(outputs), message, "outputs")
         require(all(spec.rank <= MAX_RANK for spec in results), f"a tensor has at most {MAX_RANK} axes", "attrs")
-        self.tensors |= zip(outputs, results, strict=True)
         precision, impl, pinned = choices.of(flat)
+        precision = op.precision_for(specs, precision, pinned=flat.entry.precision is not None)
+        self.tensors |= zip(outputs, results, strict=True)
         return Node(flat.name, op, operands, outputs, precision, impl, flat.where, pinned, covers=(flat.name,))
 
     def _bind_weights(self, flat: FlatOp, op: Op, given: set[str]) -> dict[str, str | None]:
@@ -126,16 +133,18 @@ class _Builder:
                 spec = self.weights.specs[name]
                 message = f"the weight '{name}' is {spec.dtype} {spec}, which is empty or of an unsupported type"
                 require(spec.dtype in DTYPES and all(spec.shape), message, "weights", slot)
-                bound[slot] = WEIGHT + name
-                self.tensors[WEIGHT + name] = spec
+                bound[slot] = tensor = f"{WEIGHT}{name}:{spec.dtype}"
+                self.tensors[tensor] = spec
             elif slot not in op.optional or slot in (listed or ()):
-                self.problems.append(Problem(flat.at("weights", slot), self._missing(op, slot, name), flat.name))
+                self.problems.append(
+                    Problem(flat.at("weights", slot), self._missing(op, slot, name, bool(listed)), flat.name)
+                )
                 bound[slot] = None
         return bound
 
-    def _missing(self, op: Op, slot: str, name: str | None) -> str:
+    def _missing(self, op: Op, slot: str, name: str | None, listed: bool) -> str:
         assert self.weights
-        if name is None or self.weights.path is None:
+        if name is None or self.weights.path is None or (slot in op.inputs and not listed):
             source = "as an input, or as a weight" if slot in op.inputs else "as a weight"
             return f"{op.op} needs {slot} {source}" + (
                 "" if self.weights.path else "; the config has no `weights` file"

@@ -1,6 +1,6 @@
 """Writes a network as an ONNX file, with its weights in a file beside it. One weight is in memory at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from pipeline.dtypes import DTYPES, numpy_dtype, widened
 from pipeline.expressions import dump_size
-from pipeline.graph.network import WEIGHT, Network, Node
+from pipeline.graph.network import Network, Node
+from pipeline.ops.base import Site
 from pipeline.ops.emitter import OPSET, Emitter
 from pipeline.runtime.bundle import WEIGHTS_FILE
 from pipeline.specs import Spec
@@ -49,34 +50,34 @@ class Exporter:
         self.stored[name] = (Spec(dtype, array.shape), offset)
         return name
 
-    def operand(self, tensor: str, dtype: str) -> str:
-        """The key in `values` of a tensor. A weight is stored in `dtype` on first use."""
-        if not tensor.startswith(WEIGHT):
-            return tensor
-        name = f"{tensor}:{dtype}"
-        return name if name in self.values else self.store(name, self.read_weight(tensor), dtype)
+    def value(self, tensor: str) -> ir.Value:
+        """A weight is stored on first use."""
+        if tensor not in self.values:
+            self.store(tensor, self.network.read_weight(tensor), self.network.tensors[tensor].dtype)
+        return self.values[tensor]
 
-    def read_weight(self, tensor: str) -> np.ndarray:
-        return self.network.weights.read(tensor.removeprefix(WEIGHT))
+    def _define(self, node: Node, site: Site, operands: Mapping[str, ir.Value]) -> Sequence[ir.Value]:
+        self.g.site, self.g.weight = site, lambda slot: self.network.read_weight(node.inputs[slot])
+        return node.op.define(self.g, operands)
 
     def native(self, node: Node) -> Sequence[ir.Value]:
-        site = self.g.site = self.network.site(node)
-        operands = {
-            slot: self.values[self.operand(name, site.operands[slot].dtype)] for slot, name in node.inputs.items()
-        }
-        return node.op.define(self.g, operands)
+        return self._define(
+            node, self.network.site(node), {slot: self.value(name) for slot, name in node.inputs.items()}
+        )
 
     def simulated(self, node: Node) -> Sequence[ir.Value]:
         """A plugin as its kernel computes it: rounded operands, float32 inside, rounded results."""
         inner: dict[str, ir.Value] = {}
         for part in node.parts or [node]:
             site = self.network.site(part)
-            operands = {}
-            for slot, name in part.inputs.items():
-                dtype = site.operands[slot].dtype
-                operands[slot] = inner.get(name) or self.g.cast(self.values[self.operand(name, dtype)], widened(dtype))
-            self.g.site = replace(site, dtype="float32")
-            inner |= zip(part.outputs, part.op.define(self.g, operands), strict=True)
+            operands = {
+                slot: inner.get(name) or self.g.cast(self.value(name), widened(site.operands[slot].dtype))
+                for slot, name in part.inputs.items()
+            }
+            results = [spec.typed(widened(spec.dtype)) for spec in site.results]
+            inner |= zip(
+                part.outputs, self._define(part, replace(site, dtype="float32", results=results), operands), strict=True
+            )
         return [self.g.cast(inner[name], self.network.tensors[name].dtype) for name in node.outputs]
 
     def write(self, path: Path, plugin: Callable[[Node], Sequence[ir.Value]]) -> None:

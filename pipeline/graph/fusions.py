@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.dims import concrete
 from pipeline.dtypes import DTYPES
 from pipeline.graph.network import WEIGHT, Network, Node
 from pipeline.graph.rewriting import Rewrite, View, apply, covering, fused
 from pipeline.ops.base import Arrays, Kernel, Packed
 from pipeline.ops.layer_norm import LayerNorm
-from pipeline.ops.linear import Linear
+from pipeline.ops.linear import BlockScaledLinear, Linear
 from pipeline.ops.patch_embed import PatchEmbed
 from pipeline.ops.patch_merging import PatchMerging
 from pipeline.ops.pointwise import Add, Gelu
+from pipeline.ops.quantization import BLOCK, operand_type, packed_rows
 from pipeline.ops.reverse_roll import ReverseRoll
 from pipeline.ops.window_attention import WindowAttention
 from pipeline.ops.window_partition import WindowPartition
@@ -91,7 +93,44 @@ def patch_embed_norm(view: View, node: Node) -> Rewrite | None:
     return fused(node, old, kernel)
 
 
-RULES = (attention_on_map, linear_gelu, linear_residual, merging_norm, patch_embed_norm)
+def mlp(view: View, node: Node) -> Rewrite | None:
+    """x + fc2(gelu(fc1(norm(x)))), once the GELU and the residual are inside the linear layers."""
+    if not (old := view.chain(node, LayerNorm, Linear, Linear)):
+        return None
+    norm, fc1, fc2 = old
+    site = view.network.site(fc1)
+    hidden, channels = concrete(site.operands["weight"].shape, {})
+    if fc1.op != Linear(activation="gelu") or fc2.inputs.get("residual") != norm.inputs["x"]:
+        return None
+    if fc1.precision != fc2.precision or not site.quantized or hidden % BLOCK or channels % 16:
+        return None
+    assert isinstance(norm.op, LayerNorm)
+    operands: list[str | Packed | None] = ["x", "0.weight", "0.bias"]
+    for index in (1, 2):
+        weight, scales = packed_rows(site, f"{index}.weight")
+        operands += [weight, f"{index}.bias", scales]
+    constants = {"T": site.cpp, "Q": operand_type(site), "kChannels": channels, "kHidden": hidden}
+    kernel = Kernel("mlp", constants, {"epsilon": norm.op.epsilon}, operands, ("cublasLt", "cutlass"))
+    return fused(fc1, [norm, fc1, replace(fc2, op=BlockScaledLinear())], kernel)
+
+
+def norm_quantizes(view: View, node: Node) -> Rewrite | None:
+    """A LayerNorm before an 8-bit linear layer writes 8 bits itself."""
+    if not (old := view.chain(node, PatchMerging, LayerNorm, Linear) or view.chain(node, LayerNorm, Linear)):
+        return None
+    *_, norm, linear = old
+    site, index = view.network.site(linear), len(old) - 1
+    if not site.quantized or site.operands["x"].shape[-1] % 16 or linear.inputs["x"] != norm.outputs[0]:
+        return None
+    assert isinstance(norm.op, LayerNorm) and isinstance(linear.op, Linear)
+    width = node.op.input_resolution[1] if isinstance(node.op, PatchMerging) else None
+    first, second = norm.op.kernel(view.network.site(norm), width), linear.op.kernel(site, f"{index}.")
+    operands = [*(second.operands or ()), f"{index - 1}.weight", f"{index - 1}.bias"]
+    constants = {**second.constants, **first.constants}
+    return fused(linear, old, replace(second, constants=constants, attrs=first.attrs, operands=operands))
+
+
+RULES = (attention_on_map, linear_gelu, linear_residual, mlp, norm_quantizes, merging_norm, patch_embed_norm)
 
 
 def fuse(network: Network) -> Network:

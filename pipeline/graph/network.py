@@ -1,17 +1,20 @@
 """The graph of ops. Passes return a new network and leave the old one as it is."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from pipeline.config.domain import Domain
 from pipeline.config.schema import PRECISION_DTYPES
+from pipeline.dims import names
 from pipeline.errors import Where
 from pipeline.graph.weights import Weights
 from pipeline.ops.base import Kernel, Op, Site
 from pipeline.specs import Spec
 
 WEIGHT = "weights/"
-"""Starts the tensor name of each weight. No name in a config can hold a slash."""
+"""A weight's tensor is named `weights/NAME:DTYPE`. No name in a config can hold a slash."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Node:
     """If fused, the ops whose definitions, in order, make up its own."""
     covers: tuple[str, ...] = ()
     """The names of the config's ops whose work it does."""
+    serves: str = ""
+    """For a conversion, the op that it was placed for."""
+    thresholds: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def slots(self) -> list[str]:
@@ -54,12 +60,23 @@ class Network:
 
     def site(self, node: Node) -> Site:
         dtype = PRECISION_DTYPES[node.precision]
-        operands = {}
-        for slot, name in node.inputs.items():
-            spec = self.tensors[name]
-            operands[slot] = spec.typed(dtype) if spec.floating and name.startswith(WEIGHT) else spec
+        operands = {slot: self.tensors[name] for slot, name in node.inputs.items()}
         results = [self.tensors[name] for name in node.outputs]
-        return Site(operands, results, node.precision, dtype, self.tf32 and dtype == "float32")
+        constants = frozenset(slot for slot, name in node.inputs.items() if name.startswith(WEIGHT))
+        tf32 = self.tf32 and dtype == "float32"
+        return Site(operands, results, node.precision, dtype, tf32, node.impl, constants, node.thresholds)
+
+    def read_weight(self, tensor: str) -> np.ndarray:
+        """As it is stored, with floats as float32."""
+        return self.weights.read(tensor.removeprefix(WEIGHT).rpartition(":")[0])
+
+    def small_batch(self, size: int) -> dict[str, int]:
+        """The opt dims, with those of the first input's leading axis as near to `size` as their range allows."""
+        leading = names(*next(iter(self.inputs.values())).shape[:1])
+        return {
+            name: min(max(size - size % span.multiple_of, span.min), span.max) if name in leading else span.opt
+            for name, span in self.domain.profiles[0].items()
+        }
 
     def yielding(self, outputs: Mapping[str, Spec]) -> "Network":
         """The part of the network that these outputs need."""

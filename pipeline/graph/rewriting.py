@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from pipeline.graph.network import WEIGHT, Network, Node
+from pipeline.graph.network import Network, Node
 from pipeline.ops.base import Kernel, Op
 from pipeline.specs import Spec
 
@@ -59,10 +59,12 @@ def covering(node: Node, *others: Node) -> Node:
 def fused(main: Node, parts: Sequence[Node], kernel: Kernel) -> Rewrite:
     """One node, named after `main`, that runs `parts` with `kernel`.
 
-    Its slot `x` is the first part's. Slot s of part i is `i.s` if it holds a weight.
+    Its slot `x` is the first part's. Slot s of part i is `i.s`, unless another part fills it.
     """
     inputs = {"x": parts[0].inputs["x"]}
+    inner = {name for part in parts for name in part.outputs}
     for index, part in enumerate(parts):
-        inputs |= {f"{index}.{slot}": name for slot, name in part.inputs.items() if name.startswith(WEIGHT)}
+        outer = {slot: name for slot, name in part.inputs.items() if name not in inner and (index, slot) != (0, "x")}
+        inputs |= {f"{index}.{slot}": name for slot, name in outer.items()}
     node = replace(main, inputs=inputs, outputs=parts[-1].outputs, kernel=kernel, parts=tuple(parts))
     return parts, [covering(node, *parts)]

@@ -1,5 +1,6 @@
 """Weights from `.safetensors`, `.npz` or `hf://`. Each is read when it is needed."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from pipeline.arrays import NpzFile
 from pipeline.dtypes import numpy_dtype
 from pipeline.errors import InputError, MachineError
+from pipeline.files import file_digest
 from pipeline.specs import Spec
 
 _SAFETENSORS_TYPES = {"I8": "int8", "I32": "int32", "I64": "int64", "U8": "uint8", "BOOL": "bool"}
@@ -23,6 +25,10 @@ class Weights:
     specs: dict[str, Spec] = field(default_factory=dict)
     """Every floating weight counts as float32."""
     stored: Callable[[str], np.ndarray] = np.asarray
+
+    @functools.cached_property
+    def digest(self) -> str | None:
+        return file_digest(self.path) if self.path else None
 
     def read(self, name: str) -> np.ndarray:
         return self.stored(name).astype(self.specs[name].dtype, copy=False)

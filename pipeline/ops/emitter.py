@@ -21,6 +21,8 @@ SCOPE = "|"
 class Emitter:
     site: Site
     """The op being defined."""
+    weight: Callable[[str], np.ndarray]
+    """Reads the weight in one of its slots."""
 
     def __init__(self, graph: ir.Graph, inputs: Mapping[str, Spec]) -> None:
         self.graph = graph
@@ -40,7 +42,9 @@ class Emitter:
     def node(
         self, op_type: str, inputs: Sequence[ir.Value | None], attrs: Mapping[str, Any], outputs: int, domain: str = ""
     ) -> list[ir.Value]:
-        name = self._name(op_type)
+        name, inputs = self._name(op_type), list(inputs)
+        while inputs and inputs[-1] is None:  # TensorRT's parser takes a trailing empty name for a tensor
+            inputs.pop()
         results = [ir.Value(name=f"{name}_{index}") for index in range(outputs)]
         self.graph.append(ir.node(op_type, inputs, attrs, domain=domain, outputs=results, name=name))
         return results
@@ -50,9 +54,14 @@ class Emitter:
             raise AttributeError(op_type)
         return lambda *inputs, **attrs: self.node(op_type, inputs, attrs, 1)[0]
 
-    def constant(self, values: Any, dtype: str = "int64") -> ir.Value:
+    def constant(self, values: Any, dtype: str | np.dtype = "int64") -> ir.Value:
         name = self._name("constant")
-        value = ir.Value(name=name, const_value=ir.tensor(np.asarray(values, numpy_dtype(dtype)), name=name))
+        value = ir.Value(
+            name=name,
+            const_value=ir.tensor(
+                np.asarray(values, numpy_dtype(dtype) if isinstance(dtype, str) else dtype), name=name
+            ),
+        )
         self.graph.register_initializer(value)
         return value
 

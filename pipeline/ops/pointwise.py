@@ -45,6 +45,27 @@ class Add(Pointwise):
     weights = ("y",)
 
 
+class Mul(Add):
+    """`x * y`, with NumPy's broadcasting."""
+
+    op = "mul"
+    onnx = functor = "Mul"
+
+
+class Relu(Pointwise):
+    """`max(x, 0)`."""
+
+    op = "relu"
+    onnx = functor = "Relu"
+
+
+class Sigmoid(Pointwise):
+    """`1 / (1 + exp(-x))`."""
+
+    op = "sigmoid"
+    onnx = functor = "Sigmoid"
+
+
 class Gelu(Pointwise):
     """GELU, in its erf form."""
 

@@ -9,7 +9,7 @@ import jinja2
 import yaml
 
 from pipeline.files import write_atomically
-from pipeline.report.tables import Table, tables
+from pipeline.report.tables import Table, remarks, tables
 
 
 def write_page(path: Path, report: Mapping[str, Any], manifest: Mapping[str, Any], config: Mapping[str, Any]) -> None:
@@ -19,6 +19,7 @@ def write_page(path: Path, report: Mapping[str, Any], manifest: Mapping[str, Any
     page = environment.get_template("page.html").render(
         report=report,
         manifest=manifest,
+        remarks=remarks(report),
         tables=[*tables(report), built],
         config=yaml.safe_dump(
             json.loads(json.dumps(config, default=str)), sort_keys=False, default_flow_style=None, allow_unicode=True

@@ -18,6 +18,16 @@ def note(stage: str, message: str) -> None:
 
 
 @contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Drops the notes of work that is done on the side."""
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+@contextlib.contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Yields the function that advances the bar."""
     if not sys.stderr.isatty():

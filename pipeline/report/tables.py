@@ -66,8 +66,69 @@ def op_table(profile: Mapping[str, Any], limit: int | None = None) -> Table:
     )
 
 
+def remarks(report: Mapping[str, Any]) -> list[str]:
+    """What the tables do not show."""
+    found = []
+    if share := report["eight_bit_share"]:
+        found.append(f"{share:.1%} of the linear layers' arithmetic runs in 8 bits")
+    for precision in sorted(set(report["raised"].values())):
+        names = [name for name, raised in report["raised"].items() if raised == precision]
+        found.append(f"raised to {precision} to meet the accuracy budget (see overrides.yaml): {', '.join(names)}")
+    for shape in (report["profile"] or {}).get("shapes", ()):
+        if twin := shape.get("fp16_median_ms"):
+            ratio = twin / shape["median_ms"]
+            verdict = f"{ratio:.2f}x as fast as" if ratio > 1 else "SLOWER than"
+            found.append(
+                f"{_shape(shape['label'], shape['dims'])}: 8 bits are {verdict} fp16, which takes {twin:.3f} ms"
+            )
+    if unverified := (report["verification"] or {}).get("unverified_ops"):
+        found.append(f"unverified, for want of a reference: {', '.join(unverified)}")
+    return found + [f"not run: {stage} ({cause})" for stage, cause in report["not_run"].items()]
+
+
+def comparison_table(reports: Mapping[str, Mapping[str, Any]]) -> Table:
+    """Latency and memory are at the opt shapes. The error is the largest at any shape."""
+    rows = []
+    for precision, report in reports.items():
+        if "failure" in report:
+            rows.append([precision, "failed verification", *"-" * 6])
+            continue
+        profile = report["profile"]
+        timed = profile and next(shape for shape in profile["shapes"] if shape["dims"] == profile["ops_dims"])
+        errors = [
+            result["relative_error"] for case in report["verification"]["cases"] for result in case["outputs"].values()
+        ]
+        rows.append(
+            [
+                precision,
+                f"{report['backend']}, verified: {report['verified']}",
+                f"{timed['median_ms']:.3f}" if timed else "not run",
+                f"{timed['device_memory_bytes'] / 2**20:,.0f}" if timed else "not run",
+                f"{report['size_bytes'] / 2**20:,.1f}",
+                f"{max(errors):.2e}" if errors else "-",
+                f"{report['eight_bit_share']:.0%}",
+                str(len(report["raised"])),
+            ]
+        )
+    columns = [
+        "precision",
+        "back end",
+        "latency ms",
+        "memory MiB",
+        "size MiB",
+        "relative error",
+        "in 8 bits",
+        "ops raised",
+    ]
+    return Table("Precisions side by side", columns, rows, 2)
+
+
 def tables(report: Mapping[str, Any], op_limit: int | None = None) -> list[Table]:
-    found = [verification_table(report["verification"], report["backend"])] if report["verification"] else []
+    found = (
+        [verification_table(report["verification"], report["backend"])]
+        if (report["verification"] or {}).get("cases")
+        else []
+    )
     return found + (
         [latency_table(report["profile"]), op_table(report["profile"], op_limit)] if report["profile"] else []
     )

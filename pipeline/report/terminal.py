@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from pipeline.report.tables import Table, tables
+from pipeline.report.tables import Table, remarks, tables
 from pipeline.runtime.bundle import Bundle
 
 SLOWEST = 10
@@ -28,6 +28,6 @@ def print_report(bundle: Bundle) -> None:
     for table in tables(report, SLOWEST):
         print_table(table)
     print()
-    for stage, cause in report["not_run"].items():
-        print(f"not run: {stage} ({cause})")
+    for remark in remarks(report):
+        print(remark)
     print(f"bundle: {bundle.path} (back end {report['backend']}, verified: {report['verified']})")

@@ -3,7 +3,7 @@
 import itertools
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from pipeline.runtime.bundle import PLAN_FILE, WEIGHTS_FILE, Bundle
 from pipeline.runtime.gpu import DeviceBuffer, Event, Gpu, Stream, ok
 from pipeline.runtime.memory import Lifetime, place
 from pipeline.runtime.plugins import Call, Plugin, PluginSpec
+from pipeline.specs import Spec
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,28 @@ class Step:
     plugin: Plugin
     tensors: list[str]
     """The inputs that are present, then the outputs."""
+
+
+def share_buffers(
+    steps: Sequence[tuple[PluginSpec, Sequence[str]]], outputs: Collection[str]
+) -> tuple[dict[str, tuple[Spec, int, int]], dict[str, str]]:
+    """The buffers, each with its first and last step, and the buffer of each tensor between the steps.
+
+    A result that is computed in place takes its operand's buffer, unless that is still needed.
+    """
+    last_use = {name: index for index, (_, tensors) in enumerate(steps) for name in tensors}
+    buffers: dict[str, tuple[Spec, int, int]] = {}
+    homes: dict[str, str] = {}
+    for index, (plugin, tensors) in enumerate(steps):
+        sources = {output: tensors[sum(map(bool, plugin.inputs[:operand]))] for output, operand in plugin.aliases}
+        for number, (name, spec) in enumerate(zip(tensors[-len(plugin.outputs) :], plugin.outputs, strict=True)):
+            if name in outputs:
+                continue
+            source = sources.get(number, "")
+            free = source in homes and last_use[source] == index and tensors.count(source) == 1
+            home = homes[name] = homes[source] if free else name
+            buffers[home] = (spec, buffers[home][1] if free else index, last_use[name])
+    return buffers, homes
 
 
 class Launcher:
@@ -33,7 +56,8 @@ class Launcher:
             stream.copy(self._memory.pointer, weights.ctypes.data, weights.nbytes)
             stream.synchronize()
         self.weights = {name: self._memory.pointer + offset for name, offset in plan["weights"].items()}
-        self.external = {*self.weights, *bundle.manifest["inputs"], *bundle.manifest["outputs"]}
+        specs = [(step.plugin.spec, step.tensors) for step in self.steps]
+        self.buffers, self.homes = share_buffers(specs, bundle.manifest["outputs"])
 
     def program(self, dims: Mapping[str, int], profile: int, stream: Stream) -> "Launches":
         return Launches(self, dims)
@@ -43,14 +67,12 @@ class Launches:
     def __init__(self, launcher: Launcher, dims: Mapping[str, int]) -> None:
         self.launcher = launcher
         self.calls = [Call(step.plugin, dims) for step in launcher.steps]
-        last_use = {name: index for index, step in enumerate(launcher.steps) for name in step.tensors}
         lifetimes = [Lifetime(index, call.workspace_bytes(), index, index) for index, call in enumerate(self.calls)]
-        for index, step in enumerate(launcher.steps):
-            outputs = step.plugin.spec.outputs
-            for name, spec in zip(step.tensors[-len(outputs) :], outputs, strict=True):
-                if name not in launcher.external:
-                    lifetimes.append(Lifetime(name, spec.nbytes(dims), index, last_use[name]))
+        lifetimes += [
+            Lifetime(name, spec.nbytes(dims), first, last) for name, (spec, first, last) in launcher.buffers.items()
+        ]
         self.offsets, self.scratch_bytes = place(lifetimes)
+        self.offsets |= {name: self.offsets[home] for name, home in launcher.homes.items()}
 
     def enqueue(
         self, pointers: Mapping[str, int], scratch: int, stream: Stream, after: Callable[[int], object] | None = None

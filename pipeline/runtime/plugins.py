@@ -57,6 +57,8 @@ class PluginSpec:
     patches: Sequence[tuple[int, Size]]
     inputs: Sequence[Spec | None]
     outputs: Sequence[Spec]
+    aliases: Sequence[tuple[int, int]]
+    """Pairs of an output and the input whose memory it may take."""
     tactic: int = 0
 
     def dump(self) -> dict[str, Any]:
@@ -72,6 +74,7 @@ class PluginSpec:
     def load(cls, stored: Mapping[str, Any]) -> Self:
         parsed = {
             "needs": tuple(stored["needs"]),
+            "aliases": [tuple(pair) for pair in stored["aliases"]],
             "attrs": bytes.fromhex(stored["attrs"]),
             "patches": [(offset, load_size(size)) for offset, size in stored["patches"]],
             "inputs": [spec and Spec.load(spec) for spec in stored["inputs"]],

@@ -32,7 +32,7 @@ class TensorRT:
         if self.engine is None:
             versions = f"it was built by {manifest['tools'][backend]}, and this is {trt.__version__}"
             raise MachineError(f"{backend} cannot load the engine ({versions}). Rebuild it here.\n{self.complaints()}")
-        self.inputs = Signature.load(manifest).inputs
+        self.signature = Signature.load(manifest)
         self.ops = [op["name"] for op in manifest["ops"]]
         self.weight_bytes = (bundle.path / ENGINE_FILE).stat().st_size
 
@@ -61,8 +61,11 @@ class Context:
             )
         self.context = owner.expect(owner.engine.create_execution_context(self.config), "create a context")
         owner.expect(self.context.set_optimization_profile_async(profile, stream.address), "select a profile")
-        for name, spec in owner.inputs.items():
+        for name, spec in owner.signature.inputs.items():
             owner.expect(self.context.set_input_shape(name, concrete(spec.shape, dims)), f"set the shape of {name}")
+        for name, spec in owner.signature.outputs.items():
+            shape = concrete(spec.shape, dims)
+            owner.expect(tuple(self.context.get_tensor_shape(name)) == shape, f"give {name} the shape {list(shape)}")
         self.scratch_bytes = self.context.update_device_memory_size_for_shapes()
         self._bound: object = None
 

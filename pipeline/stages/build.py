@@ -1,6 +1,7 @@
 """Stage 3: writes the network, and has the back end make the engine."""
 
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,14 @@ from pipeline import __version__
 from pipeline.compiler.toolchain import find_toolchain
 from pipeline.compiler.units import unit_of
 from pipeline.errors import PipelineError
-from pipeline.files import digest, file_digest
+from pipeline.files import digest, file_digest, write_json
 from pipeline.graph.lowering import conflicts
 from pipeline.graph.network import Network
 from pipeline.runtime import editions
-from pipeline.runtime.bundle import FORMAT_VERSION, PLUGINS_FOLDER, Bundle
+from pipeline.runtime.bundle import CALIBRATION_FILE, FORMAT_VERSION, PLUGINS_FOLDER, Bundle
+from pipeline.runtime.engine import Engine
 from pipeline.runtime.signature import Signature
-from pipeline.stages.compile import Compiled
+from pipeline.stages.compile import Compiled, calibrated
 
 
 def signature_of(network: Network) -> Signature:
@@ -36,9 +38,20 @@ def fingerprint(compiled: Compiled) -> str:
     network, package = compiled.network, Path(__file__).parents[1]
     return digest(
         [file_digest(path) for path in sorted(package.rglob("*.py"))],
-        network.weights.path and file_digest(network.weights.path),
+        network.weights.digest,
+        calibrated(compiled.validated, network)[1],
         [
-            (n.name, n.op, n.inputs, n.outputs, n.precision, n.impl)
+            (
+                n.name,
+                n.op.op,
+                n.op,
+                getattr(n.op, "declared", None),
+                n.inputs,
+                n.outputs,
+                n.precision,
+                n.impl,
+                n.kernel and n.kernel.attrs,
+            )
             for net in (compiled.validated.network, network)
             for n in net.nodes
         ],
@@ -57,10 +70,18 @@ def _ops(compiled: Compiled) -> list[dict[str, Any]]:
     for node in [*compiled.validated.network.nodes, *casts]:
         host = built.get(node.name, node)
         operands = [compiled.network.tensors[name] for name in [*node.inputs.values(), *node.outputs]]
-        precision = node.precision if any(spec.floating for spec in operands) else operands[0].dtype
+        precision = (
+            node.precision if node.op.eight_bit or any(spec.floating for spec in operands) else operands[0].dtype
+        )
         fusion = {"fused_into": host.name} if host.name != node.name else {}
         ops.append({"name": node.name, "op": node.op.op, "precision": precision, "impl": host.impl, **fusion})
     return ops
+
+
+def start_engine(compiled: Compiled, network: Network | None = None) -> Engine:
+    """An engine that is built to be looked at, and not kept."""
+    with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as folder:
+        return Engine(build_bundle(compiled, Path(folder), network))
 
 
 def build_bundle(compiled: Compiled, folder: Path, network: Network | None = None) -> Bundle:
@@ -70,7 +91,9 @@ def build_bundle(compiled: Compiled, folder: Path, network: Network | None = Non
     from pipeline.backends.network_file import write_network
     from pipeline.backends.tensorrt import build_engine
 
-    network = network or compiled.network
+    network, scales = calibrated(compiled.validated, network or compiled.network)
+    if scales:
+        write_json(folder / CALIBRATION_FILE, scales)
     (folder / PLUGINS_FOLDER).mkdir()
     plugins = {}
     for unit in {unit_of(node.kernel): None for node in network.nodes if node.kernel}:

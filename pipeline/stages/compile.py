@@ -2,17 +2,19 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pipeline.backends.selection import DEFAULT_ARCHITECTURE, cannot_run, select
+from pipeline.checks.calibration import calibrate
 from pipeline.compiler.cache import PluginCache
 from pipeline.compiler.toolchain import Target, find_toolchain
 from pipeline.compiler.units import Unit, unit_of
 from pipeline.errors import MachineError
 from pipeline.graph.lowering import architecture_conflicts, lower
 from pipeline.graph.network import Network
-from pipeline.report.progress import note, progress
+from pipeline.report.progress import note, progress, quiet
 from pipeline.runtime.engine import runs_on
 from pipeline.runtime.gpu import Gpu, find_gpu
 from pipeline.stages.validate import Validated
@@ -29,13 +31,36 @@ class Compiled:
     gpu: Gpu | str
     """The GPU that can run it here, or why none can."""
 
+    def variant(self, network: Network) -> "Compiled":
+        """Another form of the config's network, for the same back end."""
+        with quiet():
+            return _compile(replace(self.validated, network=network), self.backend)
+
+
+def calibrated(validated: Validated, lowered: Network) -> tuple[Network, dict[str, Any] | None]:
+    """The network with the thresholds that it needs, if any, and the content of their file."""
+    config = validated.config
+    file = config.settings.calibration.file
+    return calibrate(
+        validated.network,
+        lowered,
+        validated.samples("calibration"),
+        config.file(file, "calibration", "file") if file else None,
+    )
+
 
 def compile_plugins(validated: Validated) -> Compiled:
-    settings, gpu = validated.config.settings, find_gpu()
-    selection = select(validated.network, settings.backend, gpu)
+    settings = validated.config.settings
+    calibrates = bool(settings.calibration.data or settings.calibration.file)
+    selection = select(validated.network, settings.backend, find_gpu(), calibrates)
     for backend, reason in selection.passed_over.items():
         note("compile", f"passed over {backend}: {reason}")
-    network = lower(validated.network, selection.backend, settings.builder.fuse)
+    return _compile(validated, selection.backend)
+
+
+def _compile(validated: Validated, backend: str) -> Compiled:
+    settings, gpu = validated.config.settings, find_gpu()
+    network = lower(validated.network, backend, settings.builder.fuse)
     local = gpu.architecture if isinstance(gpu, Gpu) else DEFAULT_ARCHITECTURE
     target = Target(settings.builder.numbers or (local,), settings.builder.portable)
     if problems := architecture_conflicts(network, min(target.architectures)):
@@ -64,8 +89,8 @@ def compile_plugins(validated: Validated) -> Compiled:
     plugins = (
         f"{len(units)} plugins for {architectures} ({len(units) - fresh} from the cache)" if units else "no plugins"
     )
-    note("compile", f"back end {selection.backend}; {len(network.nodes)} ops after fusion; {plugins}")
+    note("compile", f"back end {backend}; {len(network.nodes)} ops after fusion; {plugins}")
 
     if units and isinstance(gpu, Gpu) and not runs_on(target.architectures, gpu):
         gpu = f"the plugins are for {architectures}, not for the {gpu.name}"
-    return Compiled(validated, selection.backend, network, target, libraries, cannot_run(selection.backend, gpu) or gpu)
+    return Compiled(validated, backend, network, target, libraries, cannot_run(backend, gpu) or gpu)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.dtypes import numpy_dtype, widened
+from pipeline.errors import InputError
 from pipeline.runtime.bundle import Bundle
 from pipeline.runtime.engine import load
 from pipeline.runtime.signature import Signature
@@ -22,6 +23,9 @@ def reference(
     from pipeline.stages.validate import validate
 
     network = float32_reference(validate(config, overrides).network)
+    for node in network.nodes:
+        if not node.op.has_reference:
+            raise InputError(f"op {node.name} has no reference; add one to the declaration of {node.op.op}")
     signature = signature_of(network)
     signature.check_names(inputs)
     arrays = {name: np.asarray(inputs[name]) for name in network.inputs}

@@ -1,16 +1,21 @@
 """Runs the stages in order, and skips each one whose result the bundle already holds."""
 
+import contextlib
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from pipeline.checks.metrics import limits_for
 from pipeline.errors import InputError, MachineError, VerificationError
 from pipeline.files import write_json
+from pipeline.graph.precision import eight_bit_share, with_precisions
 from pipeline.report.progress import note, progress
-from pipeline.runtime.bundle import MANIFEST_FILE, PAGE_FILE, REPORT_FILE, Bundle
+from pipeline.runtime.bundle import MANIFEST_FILE, OVERRIDES_FILE, PAGE_FILE, REPORT_FILE, Bundle
 from pipeline.stages import publishing
 from pipeline.stages.build import build_bundle, fingerprint
 from pipeline.stages.compile import Compiled, compile_plugins
+from pipeline.stages.mend import proposals, write_overrides
 from pipeline.stages.profile import profile_bundle, profile_key
 from pipeline.stages.validate import validate
 from pipeline.stages.verify import verification_key, verify_bundle
@@ -37,11 +42,14 @@ def _finish(compiled: Compiled, bundle: Bundle, report: Mapping[str, Any], stamp
     from pipeline.report.page import write_page  # Jinja is slow to import, and a rerun does not need it
 
     verification, profile = report.get("verification"), report.get("profile")
-    bundle.manifest.update(verified=verification["mode"] if verification else "no", fingerprint=stamp)
+    whole_network = verification and not verification["unverified_ops"]
+    bundle.manifest.update(verified=verification["mode"] if verification and whole_network else "no", fingerprint=stamp)
     cause = compiled.gpu if isinstance(compiled.gpu, str) else "the stage was not asked for"
-    missing = {"verify on a GPU": bundle.manifest["verified"] != "gpu", "profile": not profile}
+    missing = {"verify on a GPU": not verification or verification["mode"] != "gpu", "profile": not profile}
     whole = {
         **{key: bundle.manifest[key] for key in ("name", "backend", "verified", "ops")},
+        "eight_bit_share": eight_bit_share(compiled.validated.network),
+        "raised": report.get("raised", {}),
         "verification": verification,
         "profile": profile,
         "not_run": {stage: cause for stage, skipped in missing.items() if skipped},
@@ -49,6 +57,31 @@ def _finish(compiled: Compiled, bundle: Bundle, report: Mapping[str, Any], stamp
     write_json(bundle.path / REPORT_FILE, whole)
     write_page(bundle.path / PAGE_FILE, whole, bundle.manifest, compiled.validated.config.tree)
     write_json(bundle.path / MANIFEST_FILE, bundle.manifest)
+
+
+def _verify(compiled: Compiled, bundle: Bundle) -> tuple[Compiled, Bundle, dict[str, Any]]:
+    """Returns what passed, which may have been rebuilt with some ops raised, and its part of the report."""
+    validated = compiled.validated
+    limits, key = limits_for(compiled.network, validated.config.settings.verify), {"key": verification_key(compiled)}
+    try:
+        return (
+            compiled,
+            bundle,
+            {"verification": verify_bundle(compiled, bundle, validated.samples(), limits) | key, "raised": {}},
+        )
+    except VerificationError as error:
+        failure = error
+    for raised in proposals(compiled, limits):
+        note("verify", f"raising {len(raised)} ops, and judging them on samples that the search did not see")
+        mended = compiled.variant(with_precisions(validated.network, raised))
+        shutil.rmtree(bundle.path)
+        bundle.path.mkdir()
+        write_overrides(bundle.path / OVERRIDES_FILE, raised)
+        bundle = build_bundle(mended, bundle.path)
+        with contextlib.suppress(VerificationError):
+            verification = verify_bundle(mended, bundle, validated.judging_samples(), limits, diagnose=False)
+            return mended, bundle, {"verification": verification | key, "raised": raised}
+    raise failure
 
 
 def run(
@@ -71,12 +104,19 @@ def run(
         if old and not verifying and not profiling:
             note("build", "nothing changed; the results below are those stored in the bundle")
             return old
+        if verifying and report.get("raised"):  # the search was for other limits or data
+            old, report = None, {}
+            profiling = goal == "profile" or (goal == "engine" and on_gpu)
+        if report.get("raised"):
+            compiled = compiled.variant(with_precisions(validated.network, report["raised"]))
         with progress("building"):
             bundle = publishing.copy_bundle(old, folder) if old else build_bundle(compiled, folder)
         note("build", "nothing changed in the engine" if old else f"built for {compiled.backend}")
         try:
             if verifying:
-                report["verification"] = verify_bundle(compiled, bundle)
+                compiled, bundle, found = _verify(compiled, bundle)
+                report = (found if found["raised"] else report) | found
+                profiling |= bool(found["raised"]) and goal == "engine" and on_gpu
         except VerificationError:
             if old and old.manifest["verified"] == "no":
                 publishing.withdraw(old, folder)

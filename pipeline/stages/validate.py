@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.checks.calibration import needs
 from pipeline.checks.samples import Samples
 from pipeline.config.load import Config, load_config
 from pipeline.errors import ConfigError, InputError, Problem
 from pipeline.graph.building import build_network
-from pipeline.graph.lowering import architecture_conflicts, conflicts
+from pipeline.graph.lowering import architecture_conflicts, conflicts, lower
 from pipeline.graph.network import Network
 
 
@@ -22,6 +23,17 @@ class Validated:
         """`purpose` is the key whose `data` they come from."""
         data = getattr(self.config.settings, purpose).data
         return Samples(self.config, self.network.inputs, data and self.config.file(data, purpose, "data"))
+
+    def _steers_on_calibration_data(self) -> bool:
+        calibration, verify = self.samples("calibration"), self.samples()
+        return bool(calibration.data and verify.data) and calibration.digest() != verify.digest()
+
+    def steering_samples(self) -> Samples:
+        """For the search that raises ops. They never overlap with `judging_samples`."""
+        return self.samples("calibration") if self._steers_on_calibration_data() else self.samples().half(0)
+
+    def judging_samples(self) -> Samples:
+        return self.samples() if self._steers_on_calibration_data() else self.samples().half(1)
 
 
 def validate(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Validated:
@@ -37,6 +49,12 @@ def validate(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Va
         problems.append(Problem(node.where if "impl" in node.pinned else config.at("backend"), reason, node.name))
     if architectures := config.settings.builder.numbers:
         problems += architecture_conflicts(used, min(architectures))
+    if not problems and not config.settings.calibration.data and not config.settings.calibration.file:
+        for node, slot in needs(lower(used, "tensorrt-rtx") if backend == "tensorrt-rtx" else used).values():
+            message = (
+                f"a native {node.precision} layer needs the range of {slot}; set calibration.data, or use impl: plugin"
+            )
+            problems.append(Problem(node.where, message, node.name))
     for purpose in ("verify", "calibration") if not config.broken else ():
         try:
             validated.samples(purpose)

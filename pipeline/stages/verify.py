@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.checks.metrics import compare, limits_for
+from pipeline.checks.metrics import Limits, compare
 from pipeline.checks.samples import Samples
 from pipeline.config.domain import Case
 from pipeline.errors import PipelineError, VerificationError
-from pipeline.files import digest
+from pipeline.files import digest, file_digest
 from pipeline.graph.network import Network
 from pipeline.graph.precision import float32_reference
+from pipeline.ops.custom import CustomOp
 from pipeline.report.progress import progress
 from pipeline.runtime.bundle import Bundle
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import Gpu
-from pipeline.stages.build import build_bundle
-from pipeline.stages.compile import Compiled
+from pipeline.stages.build import start_engine
+from pipeline.stages.compile import Compiled, calibrated
 
 if TYPE_CHECKING:
     from pipeline.checks.divergence import Runner
@@ -29,9 +28,17 @@ if TYPE_CHECKING:
 
 def verification_key(compiled: Compiled) -> str:
     """Changes whenever the same engine would be checked differently."""
-    config = compiled.validated.config
-    data = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in compiled.validated.samples().files()]
-    return digest(config.settings.verify, config.settings.images, config.inputs, data, compiled.gpu)
+    validated, config = compiled.validated, compiled.validated.config
+    scripts = {
+        n.op.declared.numpy[0] for n in validated.network.nodes if isinstance(n.op, CustomOp) and n.op.declared.numpy
+    }
+    settings = (
+        config.settings.verify,
+        config.settings.images,
+        config.inputs,
+        [sorted(n.pinned) for n in validated.network.nodes],
+    )
+    return digest(settings, validated.samples().digest(), sorted(map(file_digest, scripts)), compiled.gpu)
 
 
 def _cases(compiled: Compiled, samples: Samples) -> Iterator[Case]:
@@ -41,36 +48,51 @@ def _cases(compiled: Compiled, samples: Samples) -> Iterator[Case]:
         yield next(domain.cases(["opt"]))
 
 
-def verify_bundle(compiled: Compiled, bundle: Bundle) -> dict[str, Any]:
-    """The report's `verification`. Raises VerificationError."""
+def _unaffected(network: Network) -> Network:
+    """The part that does not depend on an op with no reference."""
+    tainted: set[str] = set()
+    for node in network.nodes:
+        if not node.op.has_reference or tainted.intersection(node.inputs.values()):
+            tainted.update(node.outputs)
+    return network.yielding({name: spec for name, spec in network.outputs.items() if name not in tainted})
+
+
+def verify_bundle(
+    compiled: Compiled, bundle: Bundle, samples: Samples, limits: Limits, diagnose: bool = True
+) -> dict[str, Any]:
+    """The report's `verification`. Raises VerificationError.
+
+    An op with no reference is taken at its word on a GPU, so that the ops after it can still be checked.
+    """
     from pipeline.checks.cpu import CpuModel  # ONNX is slow to import, and a rerun does not need it
     from pipeline.checks.divergence import first_divergence
 
-    source, on_gpu = compiled.validated.network, isinstance(compiled.gpu, Gpu)
-    limits = limits_for(compiled.network, compiled.validated.config.settings.verify)
+    source, lowered, on_gpu = compiled.validated.network, compiled.network, isinstance(compiled.gpu, Gpu)
     subject = "the engine" if on_gpu else "the simulated network"
+    unverified = [node for node in source.nodes if not node.op.has_reference]
+    trusted = {name: source.tensors[name] for node in unverified for name in node.outputs}
+    witness = start_engine(compiled.variant(source.yielding(trusted))) if trusted and on_gpu else None
+    if not on_gpu:
+        source, lowered = _unaffected(source), _unaffected(lowered)
 
     def start(network: Network) -> Runner:
-        if not on_gpu:
-            return CpuModel(network)
-        with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as folder:
-            return Engine(build_bundle(compiled, Path(folder), network))
+        return start_engine(compiled, network) if on_gpu else CpuModel(calibrated(compiled.validated, network)[0])
 
-    samples, reference = compiled.validated.samples(), CpuModel(float32_reference(source))
-    runner = Engine(bundle) if on_gpu else CpuModel(compiled.network)
+    reference, runner = CpuModel(float32_reference(source)), Engine(bundle) if on_gpu else start(lowered)
     cases = []
     ranked: Counter[str] = Counter()
     agreed: Counter[str] = Counter()
     with progress("verifying") as advance:
-        for case in _cases(compiled, samples):
+        for case in _cases(compiled, samples) if source.outputs else ():
             inputs = samples.draw(case.dims)
-            expected, found = reference(**inputs), runner(**inputs)
+            given = inputs | (witness(**inputs) if witness else {})
+            expected, found = reference(**given), runner(**inputs)
             results = {name: compare(found[name], expected[name], limits, rank=bool(samples.data)) for name in expected}
             for name, result in results.items():
                 if failure := result.failure(limits):
                     shape = "".join(f", {dim} = {value}" for dim, value in case.dims.items())
                     try:
-                        cause = first_divergence(source, compiled.network, start, case.dims, inputs, limits)
+                        cause = diagnose and first_divergence(source, lowered, start, case.dims, given, limits)
                     except PipelineError as error:
                         cause = f"The search for the first op that diverges failed too: {error}"
                     message = (
@@ -91,5 +113,5 @@ def verify_bundle(compiled: Compiled, bundle: Bundle) -> dict[str, Any]:
         "data": "seeded values" if samples.data is None else samples.data.name,
         "limits": asdict(limits),
         "cases": cases,
-        "key": verification_key(compiled),
+        "unverified_ops": [node.name for node in unverified],
     }

@@ -39,6 +39,13 @@ struct Tensor {
     constexpr int sizes[] = {4, 2, 2, 1, 4, 8, 1, 1};
     return sizes[int(dtype)];
   }
+  // With the padding of its format.
+  int64_t bytes() const {
+    constexpr int multiples[] = {1, 2, 4, 32, 8, 16, 8};
+    const int64_t multiple = multiples[int(format)],
+                  channels = multiple == 1 ? 1 : dim(format == Format::DHWC8 ? -4 : -3);
+    return count() / channels * ((channels + multiple - 1) / multiple * multiple) * element_size();
+  }
 };
 
 struct RawCall {

@@ -14,6 +14,7 @@ constexpr cudaDataType kBlasType = std::is_same_v<T, float>           ? CUDA_R_3
                                    : std::is_same_v<T, __half>        ? CUDA_R_16F
                                    : std::is_same_v<T, __nv_bfloat16> ? CUDA_R_16BF
                                    : std::is_same_v<T, int8_t>        ? CUDA_R_8I
+                                   : sizeof(T) == 1                   ? CUDA_R_8F_E4M3
                                                                       : CUDA_R_32I;
 
 // out [m, n] = activation(alpha * op(a) * op(b) + bias + residual), for each of `matrices`.

@@ -86,11 +86,43 @@ __device__ uint32_t pack(float low, float high) {
   }
 }
 
+using Fp8 = __nv_fp8_e4m3;
+
+// Adding this leaves a float's nearest integer in its low bits, at a quarter of the cost of a conversion.
+constexpr float kRounder = 0x1.8p23f;
+
+template <int N>
+__device__ Vec<int8_t, N> low_bytes(const Vec<float, N>& values) {
+  Vec<int8_t, N> bytes;
+  if constexpr (N % 4 == 0) {
+    const auto pair = [&](int i) {
+      return __byte_perm(__float_as_uint(values[i]), __float_as_uint(values[i + 1]), 0x40);
+    };
+#pragma unroll
+    for (int i = 0; i < N; i += 4) reinterpret_cast<uint32_t&>(bytes[i]) = __byte_perm(pair(i), pair(i + 2), 0x5410);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) bytes[i] = int8_t(__float_as_uint(values[i]));
+  }
+  return bytes;
+}
+
+// 8-bit types saturate.
 template <class To, class From, int N>
 __device__ Vec<To, N> convert(const Vec<From, N>& from) {
   Vec<To, N> to;
   if constexpr (std::is_same_v<To, From>) {
     to = from;
+  } else if constexpr (std::is_same_v<To, int8_t>) {
+    Vec<float, N> shifted;
+#pragma unroll
+    for (int i = 0; i < N; ++i) shifted[i] = fminf(fmaxf(from[i], -128.f), 127.f) + kRounder;
+    to = low_bytes(shifted);
+  } else if constexpr (std::is_same_v<To, Fp8> && N % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      reinterpret_cast<uint16_t&>(to[i]) = __nv_cvt_float2_to_fp8x2({from[i], from[i + 1]}, __NV_SATFINITE, __NV_E4M3);
+    }
   } else if constexpr (sizeof(To) == 2 && N % 2 == 0) {
 #pragma unroll
     for (int i = 0; i < N; i += 2) reinterpret_cast<uint32_t&>(to[i]) = pack<To>(float(from[i]), float(from[i + 1]));
@@ -120,6 +152,47 @@ __device__ float lanes_max(float value) {
   for (int step = kLanes / 2; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, step));
   return value;
 }
+
+// The scale that fits a row's largest magnitude into Q. A NaN in the row makes the scale NaN.
+template <class Q>
+struct RowScale {
+  float top = 1e-30f, value, inverse;
+
+  __device__ void add(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(top) : "f"(fabsf(x)));
+#else
+    top = __uint_as_float(max(__float_as_uint(top), __float_as_uint(x) & 0x7FFFFFFF));
+#endif
+  }
+  template <int kLanes>
+  __device__ void finish() {
+#pragma unroll
+    for (int step = kLanes / 2; step > 0; step /= 2) add(__shfl_xor_sync(~0u, top, step));
+    value = top * (std::is_same_v<Q, int8_t> ? 1 / 127.f : 1 / 448.f), inverse = __fdividef(1.f, value);
+  }
+  template <int N>
+  __device__ Vec<Q, N> quantize(Vec<float, N> values) const {
+    constexpr bool kIntegers = std::is_same_v<Q, int8_t>;
+#pragma unroll
+    for (float& x : values.at) x = kIntegers ? fmaf(x, inverse, kRounder) : x * inverse;
+    if constexpr (kIntegers) {
+      return low_bytes(values);
+    } else {
+      return convert<Q>(values);
+    }
+  }
+};
+
+// How a block shares out reductions: `across` neighbouring lines side by side, and `sharers` threads for each.
+struct Team {
+  int across = 1, sharers = 1;
+
+  Team(int64_t neighbours, int64_t length, int threads) {
+    while (across < 32 && 2 * across <= neighbours) across *= 2;
+    while (across * sharers < threads && 4 * sharers < length) sharers *= 2;
+  }
+};
 
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

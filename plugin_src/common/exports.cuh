@@ -44,7 +44,17 @@ const char* plugin_tactics(const RawCall* call, int32_t* count) {
 
 const char* plugin_launch(const RawCall* call) {
   return guarded([&] {
-    launch(Call(*call));
+    // An output that aliases an input starts as that input, and the kernel sees one tensor under both names.
+    std::vector<Tensor> inputs(call->inputs, call->inputs + call->num_inputs);
+    for (const auto [output, input] : std::initializer_list<std::pair<int, int>>{PIPELINE_ALIASES}) {
+      const Tensor& result = call->outputs[output];
+      const void* source = std::exchange(inputs[input].data, result.data);
+      if (source == result.data) continue;
+      check(cudaMemcpyAsync(result.data, source, result.bytes(), cudaMemcpyDeviceToDevice, cudaStream_t(call->stream)));
+    }
+    RawCall aliased = *call;
+    aliased.inputs = inputs.data();
+    launch(Call(aliased));
     check(cudaGetLastError());
   });
 }

@@ -74,8 +74,10 @@ __device__ uint64_t tile_descriptor(const void* tile) {
 }
 
 template <class T>
-using CutlassType = std::conditional_t<std::is_same_v<T, __half>, cutlass::half_t,
-                                       std::conditional_t<std::is_same_v<T, __nv_bfloat16>, cutlass::bfloat16_t, T>>;
+using CutlassType =
+    std::conditional_t<std::is_same_v<T, __half>, cutlass::half_t,
+                       std::conditional_t<std::is_same_v<T, __nv_bfloat16>, cutlass::bfloat16_t,
+                                          std::conditional_t<std::is_same_v<T, Fp8>, cutlass::float_e4m3_t, T>>>;
 
 // d (64 x N) = a * b^T, plus d if `accumulate`, over 32 bytes of K. A warp holds 16 rows of d as N / 8 fragments.
 template <class T, int N>

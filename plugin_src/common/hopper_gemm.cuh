@@ -124,6 +124,14 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
     }
 
     typename Mma::Sum sums[Tile::kSlabs][Tile::kN / 2];
+    float values[Tile::kSlabs][Tile::kN / 2] = {};
+    // With scales by block, each step's sums are scaled and added up here, while the other warpgroup multiplies.
+    const auto block_scales = [&](int step) {
+      const float* scales = p.a_scales + min(step, schedule.steps - 1) * p.m;
+      return Vec<float, 2>{scales[min(row + first_row, int(p.m) - 1)], scales[min(row + first_row + 8, int(p.m) - 1)]};
+    };
+    Vec<float, 2> current, coming;
+    if constexpr (P::kBlocked) current = block_scales(0), coming = block_scales(1);
     if (!Tile::kShared && tile != blockIdx.x) sync_threads(kTurn + group, 256);
     int previous = 0;
     for (int step = 0; step < schedule.steps; ++step, previous = ring.stage, ring.next()) {
@@ -134,12 +142,23 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
 #pragma unroll
-        for (int slab = 0; slab < Tile::kSlabs; ++slab)
-          Mma::run(sums[slab], a + slab * 512 + 2 * k, b + 2 * k, step | k);
+        for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+          Mma::run(sums[slab], a + slab * 512 + 2 * k, b + 2 * k, P::kBlocked ? k : step | k);
+        }
       }
       cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (step > 0 && lane == 0) shared.empty[previous].arrive();
+      if constexpr (P::kBlocked) {
+        const auto scales = current;
+        current = coming, coming = block_scales(step + 2);
+        cute::warpgroup_wait<0>();
+        pin(sums);
+        if (lane == 0) shared.empty[ring.stage].arrive();
+#pragma unroll
+        for (int i = 0; i < Tile::kN / 2; ++i) values[0][i] += scales[i / 2 % 2] * Mma::value(sums[0][i]);
+      } else {
+        cute::warpgroup_wait<1>();
+        if (step > 0 && lane == 0) shared.empty[previous].arrive();
+      }
     }
     if (!Tile::kShared) {
       if (tile + gridDim.x < schedule.tiles) signal_threads(kTurn + 1 - group, 256);
@@ -153,30 +172,49 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
     }
     if (!P::kResidual && thread == 0) cute::tma_store_wait<0>();
     sync_threads(kOwn + group, 128);
-    cute::warpgroup_wait<0>();
-    pin(sums);
-    if (lane == 0) shared.empty[previous].arrive();
+    if constexpr (!P::kBlocked) {
+      cute::warpgroup_wait<0>();
+      pin(sums);
+      if (lane == 0) shared.empty[previous].arrive();
+    }
     if (P::kResidual) shared.residual[group].wait(residual_phase), residual_phase ^= 1;
 
+    // Row i is the thread's upper or lower one in slab i / 2.
+    const auto staged_pair = [&](int i, int j) {
+      return reinterpret_cast<Out*>(staged + (i / 2 * 64 + i % 2 * 8) * kWidth +
+                                    swizzled<kWidth, Tile::kRows>(first_row, (8 * j + first_column) * sizeof(Out)));
+    };
+    RowScale<Out> out_scales[2 * Tile::kSlabs];
 #pragma unroll
     for (int j = 0; j < Tile::kN / 8; ++j) {
-      const int n = 8 * j + first_column;
-      const auto biases = load<2>(&shared.bias[group][n]);
+      const auto biases = load<2>(&shared.bias[group][8 * j + first_column]);
       Vec<float, 2> scales;
-      if constexpr (P::kScaled) scales = load<2>(&shared.scale[group][n]);
+      if constexpr (P::kScaled) scales = load<2>(&shared.scale[group][8 * j + first_column]);
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
-        const int slab = i / 2, half = i % 2;
-        Out* at = reinterpret_cast<Out*>(staged + (slab * 64 + half * 8) * kWidth +
-                                         swizzled<kWidth, Tile::kRows>(first_row, n * sizeof(Out)));
-        Vec<float, 2> values, residuals{};
-        if constexpr (P::kResidual) residuals = load_floats<2>(at);
+        float* pair = &values[i / 2][4 * j + i % 2 * 2];
+        Vec<float, 2> residuals{};
+        if constexpr (P::kResidual) residuals = load_floats<2>(staged_pair(i, j));
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          const float sum = Mma::value(sums[slab][4 * j + 2 * half + e]);
-          values[e] = P::finish(sum, P::kScaled ? row_scale[slab][half] * scales[e] : 1.f, biases[e], residuals[e]);
+          const float sum = P::kBlocked ? pair[e] : Mma::value(sums[i / 2][4 * j + i % 2 * 2 + e]);
+          pair[e] = P::finish(sum, P::kScaled ? row_scale[i / 2][i % 2] * scales[e] : 1.f, biases[e], residuals[e]);
+          if constexpr (P::kQuantizes) out_scales[i].add(pair[e]);
         }
-        store(at, convert<Out>(values));
+        if constexpr (!P::kQuantizes) store(staged_pair(i, j), convert<Out>(Vec<float, 2>{pair[0], pair[1]}));
+      }
+    }
+    if constexpr (P::kQuantizes) {
+#pragma unroll
+      for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+        out_scales[i].template finish<4>();
+        const int own = row + i / 2 * 64 + i % 2 * 8 + first_row;
+        if (lane % 4 == 0 && own < p.m) p.out_scales[place.column * p.m + own] = out_scales[i].value;
+#pragma unroll
+        for (int j = 0; j < Tile::kN / 8; ++j) {
+          const float* pair = &values[i / 2][4 * j + i % 2 * 2];
+          store(staged_pair(i, j), out_scales[i].quantize(Vec<float, 2>{pair[0], pair[1]}));
+        }
       }
     }
     cute::tma_store_fence();
@@ -234,7 +272,7 @@ void run(const P& p, cudaStream_t stream) {
   };
   enqueue(gemm_kernel<Tile, P>, {std::min<int64_t>(tiles, sm_count()), 384, sizeof(Store)}, stream,
           tensor_map(p.a, p.stacked_a ? p.matrices : 1, p.m, p.k, p.k, Tile::kM, 128),
-          tensor_map(p.b, p.stacked_b ? p.matrices : 1, p.n, p.k, p.k, Tile::kN, 128), result(p.out),
+          tensor_map(p.b, p.stacked_b ? p.matrices : 1, p.b_rows(), p.k, p.k, Tile::kN, 128), result(p.out),
           result(P::kResidual ? p.residual : p.out), p, schedule);
 }
 
@@ -259,14 +297,19 @@ struct Choice {
   static void launch(const P& p, int index, cudaStream_t stream) {
     const double costs[] = {cost<Tiles>(p)...};
     void (*const runs[])(const P&, cudaStream_t) = {run<Tiles, P>...};
-    require(index < kCount, "no such tactic");
-    runs[index < 0 ? std::min_element(costs, costs + kCount) - costs : index](p, stream);
+    runs[index < 0 ? std::min_element(costs, costs + kCount) - costs : index % kCount](p, stream);
   }
 };
 
-using Tiles = Choice<Tile<2, 128, false>, Tile<2, 96, false>, Tile<1, 192, false>, Tile<1, 128, false>,
-                     Tile<1, 96, false>, Tile<1, 64, false>, Tile<1, 32, false>, Tile<1, 256, true>, Tile<1, 192, true>,
-                     Tile<1, 128, true>, Tile<1, 96, true>>;
+using AnyTile = Choice<Tile<2, 128, false>, Tile<2, 96, false>, Tile<1, 192, false>, Tile<1, 128, false>,
+                       Tile<1, 96, false>, Tile<1, 64, false>, Tile<1, 32, false>, Tile<1, 256, true>,
+                       Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>>;
+using BlockedTile = Choice<Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>, Tile<1, 96, false>,
+                           Tile<1, 64, false>, Tile<1, 32, false>>;
+using QuantizingTile =
+    Choice<Tile<2, kBlock, false>, Tile<1, kBlock, false>, Tile<1, kBlock, true>, Tile<2, kBlock, true>>;
+template <class P>
+using Tiles = std::conditional_t<P::kBlocked, BlockedTile, std::conditional_t<P::kQuantizes, QuantizingTile, AnyTile>>;
 
 // TMA needs rows of whole 16 bytes, and coordinates that fit an int. The caller checks that pointers are aligned too.
 template <class P>

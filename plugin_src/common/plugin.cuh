@@ -9,6 +9,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -16,10 +17,35 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "common/abi.h"
 
 namespace pipeline {
+
+// List and string attributes hold their values inline, so `Attrs` can be passed to a kernel as it is.
+template <class T, int kCapacity>
+struct List {
+  int32_t size;
+  T items[kCapacity];
+
+  __host__ __device__ const T& operator[](int index) const { return items[index]; }
+  __host__ __device__ const T* begin() const { return items; }
+  __host__ __device__ const T* end() const { return items + size; }
+};
+
+template <int kCapacity>
+struct String {
+  char text[kCapacity];  // UTF-8, ending in a zero
+
+  __host__ __device__ bool operator==(const char* other) const {
+    int i = 0;
+    while (text[i] && text[i] == other[i]) ++i;
+    return text[i] == other[i];
+  }
+  __host__ __device__ bool operator!=(const char* other) const { return !(*this == other); }
+};
 
 template <class Attrs>
 struct CallOf : RawCall {
@@ -56,6 +82,18 @@ template <class... Values>
 bool aligned(size_t bytes, Values... values) {
   return (((uintptr_t)values % bytes == 0) && ...);
 }
+
+// Hands out pieces of a launch's workspace. Run over a null one, it finds the size that is needed.
+struct Workspace {
+  void* base;
+  size_t used = 0;
+
+  explicit Workspace(void* base) : base(base) {}
+  template <class T>
+  T* take(size_t count) {
+    return reinterpret_cast<T*>(uintptr_t(base) + std::exchange(used, used + round_up(count * sizeof(T), 256)));
+  }
+};
 
 inline int device_attribute(cudaDeviceAttr attribute) {
   int device, value;

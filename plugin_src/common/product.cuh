@@ -5,35 +5,45 @@
 
 namespace pipeline {
 
+// An 8-bit tensor that goes straight from one product to the next has a scale for each row and kBlock columns.
+constexpr int kBlock = 128;
+
+enum Feature { kPlain = 0, kWithGelu = 1, kWithResidual = 2, kBlocksIn = 4, kBlocksOut = 8 };
+
 // out = activation(a * b^T * scales + bias) + residual, for each of `matrices`. Scales apply to 8-bit operands.
-template <class In_, class Out_, bool kGelu_ = false, bool kResidual_ = false>
+template <class In_, class Out_, int kFeatures = kPlain, class Real_ = Out_>
 struct Product {
   using In = In_;
   using Out = Out_;
-  static constexpr bool kGelu = kGelu_, kResidual = kResidual_, kScaled = sizeof(In) == 1;
+  using Real = Real_;
+  static constexpr bool kGelu = kFeatures & kWithGelu, kResidual = kFeatures & kWithResidual;
+  static constexpr bool kScaled = sizeof(In) == 1, kBlocked = kFeatures & kBlocksIn,
+                        kQuantizes = kFeatures & kBlocksOut;
 
   const In* a;  // [m, k]
-  const In* b;  // [n, k]
+  const In* b;  // [n, k]; in 8 bits, k and the rows that are stored are multiples of 16
   Out* out;     // [m, n]
   int64_t m, n, k;
-  const Out* bias = nullptr;
+  const Real* bias = nullptr;
   const Out* residual = nullptr;
   bool constant_b = false;
+  const float* a_scales = nullptr;  // one for each row of a, or none; [blocks, m] if kBlocked
+  const float* b_scales = nullptr;
+  float* out_scales = nullptr;  // [blocks, m], if kQuantizes
+  float alpha = 1;
   int64_t matrices = 1;
   bool stacked_a = false, stacked_b = false;  // or else one matrix serves all
-  float alpha = 1;
-  const float* a_scales = nullptr;  // one for each row of a, or none
-  const float* b_scales = nullptr;
 
+  int64_t b_rows() const { return kScaled ? round_up(n, 16) : n; }
   __device__ float row_scale(int64_t matrix, int64_t row) const {
-    return a_scales ? a_scales[(stacked_a ? matrix * m : 0) + row] : 1.f;
+    return a_scales && !kBlocked ? a_scales[(stacked_a ? matrix * m : 0) + row] : 1.f;
   }
   __device__ float column_scale(int64_t matrix, int64_t column) const {
     return b_scales ? alpha * b_scales[(stacked_b ? matrix * n : 0) + column] : alpha;
   }
   __device__ static float finish(float sum, float scale, float bias, float residual) {
     float value = fmaf(sum, scale, bias);
-    if constexpr (kGelu) value = gelu<Out>(value);
+    if constexpr (kGelu) value = gelu<Real>(value);
     return kResidual ? value + residual : value;
   }
 };

@@ -1,44 +1,49 @@
-// out = activation(x * weight^T + bias) + residual. Inputs: x [..., K], residual, weight [N, K], bias.
+// out = activation(x * weight^T + bias) + residual. Inputs: x [..., K], residual, weight [N, K], bias, and in 8 bits
+// the weight's scales, then the weight and bias of a LayerNorm that comes first if kChannels is not 0.
 //
-// Tactic 1 is cuBLASLt, which runs everywhere. Those after it are the tiles of the Hopper kernel.
-#include "common/blas.cuh"
-#include "common/pointwise.cuh"
-#include "common/product.cuh"
-#if PIPELINE_HOPPER
-#include "common/hopper_gemm.cuh"
-#endif
+// In 8 bits, x goes through the workspace with a scale for each row. The LayerNorm quantises as it writes.
+#include "common/gemm.cuh"
+#include "common/layer_norm.cuh"
+#include "common/quantize.cuh"
 
-using Linear = Product<T, T, kGelu, kResidual>;
+template <class E = Q>
+struct Plan {
+  const Call& call;
+  Workspace workspace;
+  Product<E, T, kGelu * kWithGelu | kResidual * kWithResidual> p;
+  E* quantized;
+  float* scales;
+  void* scratch;
 
-static Linear describe(const Call& call) {
-  const Tensor *in = call.inputs, &out = call.outputs[0];
-  return {in[0].as<T>(), in[2].as<T>(), out.as<T>(),   out.rows(), out.dim(-1),
-          in[0].dim(-1), in[3].as<T>(), in[1].as<T>(), true};
-}
+  explicit Plan(const Call& call) : call(call), workspace(call.workspace) {
+    const Tensor *in = call.inputs, &out = call.outputs[0];
+    p = {in[0].as<E>(), in[2].as<E>(), out.as<T>(),   out.rows(), out.dim(-1),
+         in[2].dim(1),  in[3].as<T>(), in[1].as<T>(), true};
+    if constexpr (sizeof(E) == 1) {
+      p.a = quantized = workspace.take<E>(p.m * p.k);
+      p.a_scales = scales = workspace.take<float>(p.m);
+      p.b_scales = in[4].as<float>();
+    }
+    scratch = workspace.take<char>(gemm_workspace(p, call.tactic));
+  }
 
-static int hopper_tiles(const Call& call) {
-#if PIPELINE_HOPPER
-  if (hopper::fits(describe(call))) return hopper::Tiles::kCount;
-#endif
-  return 0;
-}
+  void run() const {
+    const Tensor* in = call.inputs;
+    if constexpr (sizeof(E) == 1 && kChannels > 0) {
+      const LayerNorm<T, kChannels, kMerge> norm{in[0].as<T>(), in[5].as<T>(),      in[6].as<T>(),
+                                                 p.m,           call.attrs.epsilon, {call.attrs.width / 2}};
+      norm.run(quantized, scales, call.stream);
+    } else if constexpr (sizeof(E) == 1) {
+      quantize_rows(Unquantized<T>{in[0].as<T>(), 1, p.m, in[0].dim(-1)}, quantized, scales, p.m, p.k, call.stream);
+    }
+    gemm(p, call.tactic, call.created<Blas>(), scratch, call.stream, kTf32);
+  }
+};
 
 std::shared_ptr<void> create() { return std::make_shared<Blas>(); }
 
-int tactics(const Call& call) { return 1 + hopper_tiles(call); }
+int tactics(const Call& call) { return 1 + hopper_tiles(Plan<>(call).p); }
 
-size_t workspace_size(const Call& call) { return call.tactic != 1 && hopper_tiles(call) ? 0 : Blas::kWorkspace; }
+size_t workspace_size(const Call& call) { return Plan<>(call).workspace.used; }
 
-void launch(const Call& call) {
-  const Linear p = describe(call);
-#if PIPELINE_HOPPER
-  if (call.tactic != 1 && hopper_tiles(call) && aligned(16, p.a, p.b, p.out, p.residual)) {
-    return hopper::Tiles::launch(p, call.tactic - 2, call.stream);
-  }
-#endif
-  // cuBLASLt's GELU is the tanh form, within 5e-4 of the erf form: enough for 16 bits, but not for float32.
-  constexpr bool kExactGelu = kGelu && sizeof(T) == 4;
-  const BlasProduct<T> product{p.a, p.b, p.out, p.m, p.n, p.k, false, true, p.bias, p.residual, kGelu && !kExactGelu};
-  call.created<Blas>().run(product, kTf32, workspace_size(call) ? call.workspace : nullptr, call.stream);
-  if constexpr (kExactGelu) pointwise<T, T, 1>(call.outputs, call.outputs[0], Gelu<T>{}, call.stream);
-}
+void launch(const Call& call) { Plan<>(call).run(); }

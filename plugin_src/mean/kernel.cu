@@ -40,10 +40,8 @@ void launch(const Call& call) {
   const Tensor &x = call.inputs[0], &out = call.outputs[0];
   const int64_t length = x.count(call.attrs.first, call.attrs.last + 1), inner = x.count(call.attrs.last + 1);
   with_width<16 / sizeof(T)>(aligned(16, x.data, out.data, inner * sizeof(T)), [&](auto width) {
-    int across = 1, sharers = 1;
-    while (across < 32 && 2 * across * width.value <= inner) across *= 2;
-    while (across * sharers < kThreads && 4 * sharers < length) sharers *= 2;
-    enqueue(mean_kernel<width.value>, {ceil_div(out.count() / width.value, kThreads / sharers), kThreads}, call.stream,
-            x.as<T>(), out.as<T>(), out.count(), length, Div64(inner), across, sharers);
+    const Team team(inner / width.value, length, kThreads);
+    enqueue(mean_kernel<width.value>, {ceil_div(out.count() / width.value, kThreads / team.sharers), kThreads},
+            call.stream, x.as<T>(), out.as<T>(), out.count(), length, Div64(inner), team.across, team.sharers);
   });
 }

@@ -3,7 +3,7 @@
 //
 // It lays the patches out as rows in the workspace, then multiplies with cuBLASLt. Bound by memory.
 #include "common/blas.cuh"
-#include "common/pointwise.cuh"
+#include "common/strides.cuh"
 
 __global__ void __launch_bounds__(256)
     patches_kernel(const In* image, T* rows, int64_t count, const __grid_constant__ Strides<1> map) {

@@ -1,5 +1,5 @@
 // A map [B, H * W, C] to [B, H * W / 4, 4 * C]. It copies rows of C, so it is bound by memory.
-#include "common/gather_rows.cuh"
+#include "common/copy.cuh"
 #include "common/windows.cuh"
 
 struct Source {

@@ -1,6 +1,6 @@
 // reverse_roll: windows [B * windows, w * w, C] to a map [B, H * W, C]. With kPartition, its inverse.
 // Both copy whole rows, so they are bound by memory.
-#include "common/gather_rows.cuh"
+#include "common/copy.cuh"
 #include "common/windows.cuh"
 
 struct Source {

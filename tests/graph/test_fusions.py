@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import pipeline
 from pipeline.checks.cpu import CpuModel
 from pipeline.graph.lowering import lower
-from tests.harness import Model, double, error_of, noise
+from tests.harness import TOLERANCE, Model, double, error_of, noise
 from tests.swin import small_swin
 
 
@@ -80,3 +80,42 @@ def test_the_merging_norm_kernel(channels):
         {"name": "norm", "op": "layer_norm"},
     ]
     Model(ops, {"x": x.reshape(3, 60, -1)}, {"norm.weight": weight}, "fp16").check("plugin", expected)
+
+
+def transformer_mlp(precision, rows, channels):
+    dtype = "bf16" if precision == "bf16" else "fp16"
+    shapes = {"norm": (channels,), "fc1": (4 * channels, channels), "fc2": (channels, 4 * channels)}
+    weights = {f"{name}.bias": noise(shape[:1], dtype, 1, 0.3) for name, shape in shapes.items()}
+    weights |= {
+        f"{name}.weight": noise(shape, dtype, 2, shape[-1] ** -0.5 if name != "norm" else 1)
+        for name, shape in shapes.items()
+    }
+    x, w = noise((rows, channels), dtype, scale=0.3), {name: double(value) for name, value in weights.items()}
+    hidden = F.linear(
+        F.layer_norm(double(x), (channels,), w["norm.weight"], w["norm.bias"]), w["fc1.weight"], w["fc1.bias"]
+    )
+    ops = [
+        {"name": name, "op": op}
+        for name, op in (("norm", "layer_norm"), ("fc1", "linear"), ("act", "gelu"), ("fc2", "linear"))
+    ]
+    ops.append({"name": "y", "op": "add", "inputs": ["x", "fc2"]})
+    return Model(ops, {"x": x}, weights, precision), double(x) + F.linear(
+        F.gelu(hidden), w["fc2.weight"], w["fc2.bias"]
+    )
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_an_8_bit_mlp_is_one_plugin(tmp_path, precision):
+    model, expected = transformer_mlp(precision, 50, 96)
+    network = lowered(model.write(tmp_path))
+    assert [node.kernel.source for node in network.nodes] == ["mlp"]
+    assert 2e-3 < error_of(CpuModel(network)(**model.inputs)["y"], expected) < TOLERANCE[precision]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "fp8"])
+@pytest.mark.parametrize("channels", [96, 192, 384])
+def test_the_mlp_kernels(precision, channels):
+    for rows in (49, 30_001 if channels < 384 else 3000):
+        model, expected = transformer_mlp(precision, rows, channels)
+        model.check("plugin", expected)

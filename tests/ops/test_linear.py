@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.harness import double, forms, noise, one_op, precisions
+from tests.harness import double, error_of, forms, noise, one_op, precisions
 
 
 @forms
@@ -25,3 +26,30 @@ def test_agrees_with_pytorch(form, precision, epilogue, rows, depth, features, b
     expected = (F.gelu(expected) if epilogue == "gelu" else expected) + sum(map(double, residual))
     attrs = {"activation": "gelu"} if epilogue == "gelu" else {}
     one_op("linear", [x, *residual], attrs, {"weight": weight, "bias": bias}, precision).check(form, expected)
+
+
+@forms
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("epilogue", ["gelu", "residual"])
+@given(
+    rows=st.sampled_from([9, 130, 777]), depth=st.sampled_from([13, 96, 1024]), features=st.sampled_from([7, 96, 1000])
+)
+@example(rows=9000, depth=200, features=384)
+def test_in_8_bits(form, precision, epilogue, rows, depth, features):
+    x, weight = noise((rows, depth), "fp16"), noise((features, depth), "fp16", scale=depth**-0.5)
+    bias, residual = noise((features,), "fp16"), [noise((rows, features), "fp16", 1)] * (epilogue == "residual")
+    expected = F.linear(double(x), double(weight), double(bias))
+    expected = F.gelu(expected) if epilogue == "gelu" else expected + double(residual[0])
+    attrs = {"activation": "gelu"} if epilogue == "gelu" else {}
+    one_op("linear", [x, *residual], attrs, {"weight": weight, "bias": bias}, precision).check(form, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_each_token_has_its_own_scale_and_nan_stays_nan(precision):
+    x, weight = noise((6, 96), "fp16") * np.float16([[1e-3], [1], [1e3], [0], [1], [1]]), noise((96, 96), "fp16")
+    x[4, 7] = np.nan
+    for (found,) in one_op("linear", [x], {"activation": "gelu"}, {"weight": weight}, precision).results("plugin"):
+        expected = F.gelu(double(x) @ double(weight).T)
+        assert all(error_of(found[row], expected[row]) < 0.08 for row in (0, 1, 2, 3, 5))
+        assert np.isnan(found[4]).all()

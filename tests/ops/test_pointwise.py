@@ -10,7 +10,7 @@ shapes = st.lists(st.sampled_from([1, 3, 8, 33]), min_size=1, max_size=4).map(tu
 
 @forms
 @precisions
-@pytest.mark.parametrize("op", ["gelu"])
+@pytest.mark.parametrize("op", ["gelu", "relu", "sigmoid"])
 @given(shape=shapes)
 def test_unary_ops_agree_with_pytorch(form, precision, op, shape):
     x = noise((16, *shape), precision, scale=3)
@@ -19,7 +19,7 @@ def test_unary_ops_agree_with_pytorch(form, precision, op, shape):
 
 @forms
 @precisions
-@pytest.mark.parametrize("op", ["add"])
+@pytest.mark.parametrize("op", ["add", "mul"])
 @given(shape=shapes, data=st.data(), as_weight=st.booleans())
 def test_binary_ops_broadcast(form, precision, op, shape, data, as_weight):
     left, right = (tuple(data.draw(st.sampled_from([size, size, 1])) for size in shape) for _ in range(2))

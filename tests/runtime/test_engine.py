@@ -41,6 +41,9 @@ def test_one_bundle_serves_every_batch_in_any_order(built, engine):
     [
         ({"precision": "fp32"}, 1e-5),
         ({"precision": "bf16"}, 3e-2),
+        ({"precision": "int8"}, 4e-2),
+        ({"precision": "fp8"}, 0.1),
+        ({"precision": "int8", "builder.portable": True}, 4e-2),
         ({"builder.portable": True}, 5e-3),
         ({"builder.fuse": False}, 5e-3),
     ],

@@ -1,0 +1,107 @@
+"""8-bit operands: as the native layers take them, as the kernels compute them, and as they are stored."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pipeline.ops.base import (
+    Arrays,
+    Packed,
+    Site,
+)
+
+if TYPE_CHECKING:
+    from onnx_ir import Value
+
+    from pipeline.ops.emitter import Emitter
+
+
+LARGEST = {"int8": 127.0, "fp8": 448.0}
+BLOCK = 128
+"""kBlock in plugin_src/common/product.cuh."""
+_FLOAT8 = 17  # ONNX's FLOAT8E4M3FN
+
+
+def _storage(precision: str) -> np.dtype:
+    import ml_dtypes
+
+    return np.dtype(np.int8 if precision == "int8" else ml_dtypes.float8_e4m3fn)
+
+
+def operand_type(site: Site) -> str:
+    """The C++ type that the tensor cores read."""
+    return {"int8": "int8_t", "fp8": "__nv_fp8_e4m3"}.get(site.precision, site.cpp)
+
+
+def round_to(values: np.ndarray, precision: str) -> np.ndarray:
+    values = np.clip(np.rint(values), -128, 127) if precision == "int8" else np.clip(values, -448, 448)
+    return values.astype(_storage(precision))
+
+
+def quantize_rows(rows: np.ndarray, precision: str, scale: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of a matrix in 8 bits, and each row's scale."""
+    scales = (
+        np.maximum(np.abs(rows).max(axis=1), 1e-30) / LARGEST[precision] if scale is None else np.full(len(rows), scale)
+    )
+    if rows.dtype == np.int8:
+        return rows, scales
+    with np.errstate(invalid="ignore"):  # a NaN weight has a NaN scale
+        return round_to(rows / scales.astype(np.float32)[:, None], precision).view(np.int8), scales
+
+
+def packed_rows(
+    site: Site, slot: str, transposed: bool = False, scale: float | None = None
+) -> tuple[Packed | str, Packed | None]:
+    """The kernel operands for a weight `[N, K]`: itself or, in 8 bits, itself padded to 16 and its rows' scales."""
+    if not site.quantized:
+        return slot, None
+
+    def quantized_rows(arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        return quantize_rows(arrays[slot].T if transposed else arrays[slot], site.precision, scale)
+
+    def padded(arrays: Arrays) -> np.ndarray:
+        values, _ = quantized_rows(arrays)
+        return np.pad(values, [(0, -size % 16) for size in values.shape])
+
+    return Packed("int8", padded), Packed("float32", lambda arrays: quantized_rows(arrays)[1])
+
+
+def scaled_at_run_time(g: Emitter, value: Value, axis: int, scale: float | None = None) -> Value:
+    """What a kernel makes of a float32 operand, as float32."""
+    step = g.constant(scale, "float32") if scale else None
+    if step is None:
+        top = g.Max(g.ReduceMax(g.Abs(value), g.constant([axis])), g.constant(1e-30, "float32"))
+        step = g.Div(top, g.constant(LARGEST[g.site.precision], "float32"))
+    steps = g.Div(value, step)
+    if g.site.precision == "fp8":
+        return g.Mul(g.cast(g.Cast(steps, to=_FLOAT8), "float32"), step)
+    return g.Mul(g.Clip(g.Round(steps), g.constant(-128, "float32"), g.constant(127, "float32")), step)
+
+
+def quantized(
+    g: Emitter, value: Value, slot: str, axis: int, scale: float | None = None, dtype: str | None = None
+) -> Value:
+    """An operand of a product, rounded to the op's precision. `axis` is the one summed over, and `dtype` is its type.
+
+    Natively that is TensorRT's Q/DQ pair: symmetric, per channel for a weight matrix, and else per tensor.
+    """
+    site, dtype = g.site, dtype or g.site.dtype
+    if not site.quantized:
+        return value
+    if site.impl == "plugin":
+        return scaled_at_run_time(g, value, axis, scale)
+    thresholds = np.array(site.thresholds.get(slot, np.nan))
+    attrs: dict[str, int] = {}
+    if scale is None and slot in site.constants:
+        weight = np.abs(g.weight(slot))
+        thresholds, attrs = (weight.max(axis), {"axis": 1 - axis % 2}) if weight.ndim == 2 else (weight.max(), {})
+    else:
+        assert scale or slot in site.thresholds, f"{slot} has not been calibrated"
+    steps = np.asarray(scale or np.maximum(thresholds, 1e-20) / LARGEST[site.precision])
+    # Rounded up, so that the threshold stays in range and no scale is zero.
+    rounded = steps.astype(dtype)
+    rounded = np.where(rounded <= steps * (1 - 1e-6), np.nextafter(rounded, np.inf, dtype=dtype), rounded)
+    step, zero = g.constant(rounded, dtype), g.constant(np.zeros(steps.shape), _storage(site.precision))
+    return g.DequantizeLinear(g.QuantizeLinear(value, step, zero, **attrs), step, zero, **attrs)

@@ -1,0 +1,2 @@
+// The result aliases the input, so there is nothing left to do.
+void launch(const Call&) {}

@@ -1,0 +1,63 @@
+// Softmax over the middle axis of [outer, length, inner], in float32. Bound by memory.
+//
+// `sharers` threads take a line together. One pass finds its maximum and sum, and a second, from the cache, writes it.
+#include <cfloat>
+
+#include "common/device.cuh"
+
+constexpr int kThreads = 256;
+
+struct Running {
+  float top, sum;
+  __device__ void merge(Running other) {
+    const float next = fmaxf(top, other.top);
+    sum = sum * exponential(top - next) + other.sum * exponential(other.top - next), top = next;
+  }
+  __device__ static float exponential(float x) { return sizeof(T) == 4 ? expf(x) : fast_exp2(x * 1.44269504f); }
+};
+
+// With kWidth above 1, inner is 1. Neighbouring threads take `across` neighbouring lines.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    softmax_kernel(const T* x, T* out, int64_t lines, int64_t length, Div64 inner, int across, int sharers) {
+  __shared__ Running partial[kThreads];
+  const int team = across * sharers, share = threadIdx.x % team / across;
+  const int64_t line = (blockIdx.x * int64_t(kThreads / team) + threadIdx.x / team) * across + threadIdx.x % across;
+  const auto [outer, column] = inner.divide(line);
+  const int64_t start = outer * length * inner.value + column, end = line < lines ? length : 0;
+  Running all{-FLT_MAX, 0};
+  wait_for_inputs();
+#pragma unroll 4
+  for (int64_t i = share * kWidth; i < end; i += sharers * kWidth) {
+    const auto values = load_floats<kWidth>(x + start + i * inner.value);
+    Running part{all.top, 0};
+    for (float value : values.at) part.top = fmaxf(part.top, value);
+    for (float value : values.at) part.sum += Running::exponential(value - part.top);
+    all = {part.top, all.sum * Running::exponential(all.top - part.top) + part.sum};
+  }
+  for (int step = across; step < min(team, 32); step *= 2) {
+    all.merge({__shfl_xor_sync(~0u, all.top, step), __shfl_xor_sync(~0u, all.sum, step)});
+  }
+  if (team > 32) {
+    partial[threadIdx.x] = all;
+    __syncthreads();
+    for (int step = 32; step < team; step += 32) all.merge(partial[threadIdx.x ^ step]);
+  }
+  const float inverse = 1.f / all.sum;
+#pragma unroll 4
+  for (int64_t i = share * kWidth; i < end; i += sharers * kWidth) {
+    auto values = load_floats<kWidth>(x + start + i * inner.value);
+    for (float& value : values.at) value = Running::exponential(value - all.top) * inverse;
+    store(out + start + i * inner.value, convert<T>(values));
+  }
+}
+
+void launch(const Call& call) {
+  const Tensor &x = call.inputs[0], &out = call.outputs[0];
+  const int64_t length = x.dim(call.attrs.axis), inner = x.count(call.attrs.axis + 1), lines = x.count() / length;
+  with_width<16 / sizeof(T)>(inner == 1 && aligned(16, x.data, out.data, length * sizeof(T)), [&](auto width) {
+    const Team team(inner, length / width.value, kThreads);
+    enqueue(softmax_kernel<width.value>, {ceil_div(lines, kThreads / team.sharers), kThreads}, call.stream, x.as<T>(),
+            out.as<T>(), lines, length, Div64(inner), team.across, team.sharers);
+  });
+}
