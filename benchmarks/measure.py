@@ -35,6 +35,21 @@ def engine_timer(engine: Engine, inputs: Mapping[str, Any]) -> Timer:
     return lambda: engine.time(inputs, WARMUP, RUNS).milliseconds
 
 
+def stream_timer(function: Callable[[], object]) -> Timer:
+    def time() -> list[float]:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS + 1)]
+        for _ in range(WARMUP):
+            function()
+        events[0].record()
+        for event in events[1:]:
+            function()
+            event.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
+    return time
+
+
 def graph_timer(function: Callable[[], object]) -> Timer:
     """Times a PyTorch function as `Engine.time` does an engine: one CUDA graph, replayed between events."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -44,20 +59,7 @@ def graph_timer(function: Callable[[], object]) -> Timer:
             function()
     with torch.cuda.graph(graph, stream=stream):
         function()
-
-    def time(_keep_alive: object = function) -> list[float]:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS + 1)]
-        with torch.cuda.stream(stream):
-            for _ in range(WARMUP):
-                graph.replay()
-            events[0].record()
-            for event in events[1:]:
-                graph.replay()
-                event.record()
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
-
-    return time
+    return stream_timer(lambda _owns_the_tensors=function: graph.replay())  # type: ignore[misc]
 
 
 def kernel_timer(function: Callable[[], object]) -> Timer:

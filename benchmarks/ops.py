@@ -1,6 +1,7 @@
 """The core ops, each beside its fastest peer or a device-to-device copy of the same bytes."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,17 @@ from safetensors.torch import save_file
 from torchvision.ops import deform_conv2d
 
 import pipeline
-from benchmarks.measure import Result, Timer, checked, engine_timer, graph_timer, kernel_timer, medians, relative_error
+from benchmarks.measure import (
+    Result,
+    Timer,
+    checked,
+    engine_timer,
+    graph_timer,
+    kernel_timer,
+    medians,
+    relative_error,
+    stream_timer,
+)
 from pipeline.stages.build import start_engine
 
 
@@ -43,7 +54,10 @@ def _values(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
 
 
 def _copy(x: torch.Tensor) -> dict[str, Timer]:
-    return {"device-to-device copy": graph_timer(functools.partial(torch.empty_like(x).copy_, x))}
+    """A large copy is slower inside a CUDA graph, and a small one faster. The better time counts."""
+    copy = functools.partial(torch.empty_like(x).copy_, x)
+    timers = graph_timer(copy), stream_timer(copy)
+    return {"device-to-device copy": lambda: min((timer() for timer in timers), key=statistics.median)}
 
 
 def deformable_conv(

@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,6 +25,7 @@ MODELS = {
     "swin-t": ("swin.yaml", "swin_tiny_patch4_window7_224"),
     "swin-s": ("swin_small.yaml", "swin_small_patch4_window7_224"),
     "swin-b": ("swin_base.yaml", "swin_base_patch4_window7_224"),
+    "backbone": ("swin_backbone.yaml", "swin_tiny_patch4_window7_224"),
     "swin-b384": ("swin_base_384.yaml", "swin_base_patch4_window12_384"),
 }
 
@@ -45,6 +46,7 @@ CASES = [
     Case("swin-s", 32),
     Case("swin-b", 32),
     Case("swin-b384", 8),
+    Case("backbone", 1),
     *(
         Case(*size, precision)
         for precision in ("bf16", "int8", "fp8")
@@ -53,28 +55,55 @@ CASES = [
 ]
 
 
+def _sides(model: str) -> tuple[int, int]:
+    return {"backbone": (800, 1344), "swin-b384": (384, 384)}.get(model, (224, 224))
+
+
+class Backbone(torch.nn.Module):
+    """timm's stages, giving NCHW maps. timm pads after its shift; detection models pad before it, and so does this."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        super().__init__()
+        self.patch_embed, self.layers = network.patch_embed, network.layers
+        for stage in self.layers:
+            for block in stage.blocks:
+                block._attn = functools.partial(self._padded, block._attn)
+
+    @staticmethod
+    def _padded(attend: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        _, height, width, _ = x.shape
+        return attend(torch.nn.functional.pad(x, (0, 0, 0, -width % 7, 0, -height % 7)))[:, :height, :width]
+
+    def forward(self, image: torch.Tensor) -> list[torch.Tensor]:
+        x, maps = self.patch_embed(image), []
+        for stage in self.layers:
+            x = stage(x)
+            maps.append(x.permute(0, 3, 1, 2).contiguous())
+        return maps
+
+
 def timm_model(model: str, weights: Path | None = None, fused_attention: bool = False) -> torch.nn.Module:
     """In float32 on the GPU. Without `weights`, they are seeded."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
-    network = timm.create_model(MODELS[model][1]).eval().requires_grad_(False)
+    network = timm.create_model(MODELS[model][1], img_size=_sides(model)).eval().requires_grad_(False)
     if weights:
         network.load_state_dict(timm.models.swin_transformer.checkpoint_filter_fn(load_file(weights), network))
     for module in network.modules():
         if hasattr(module, "fused_attn"):
             module.fused_attn = fused_attention
-    return network.cuda()
+    return (Backbone(network) if model == "backbone" else network).cuda()
 
 
-def _images(network: torch.nn.Module, batch: int) -> torch.Tensor:
-    return torch.randn(batch, *network.default_cfg["input_size"], device="cuda")
+def _images(model: str, batch: int) -> torch.Tensor:
+    return torch.randn(batch, 3, *_sides(model), device="cuda")
 
 
 def _serve_peer(pipe: Connection, model: str, batch: int, weights: Path, fused_attention: bool) -> None:
     """Compiles, says how much memory a call takes, and then times on request."""
     torch.set_num_threads(1)
     network = timm_model(model, weights, fused_attention).half()
-    call = functools.partial(torch.compile(network, dynamic=False), _images(network, batch).half())
+    call = functools.partial(torch.compile(network, dynamic=False), _images(model, batch).half())
     call()
     torch.cuda.reset_peak_memory_stats()
     call()
@@ -104,7 +133,7 @@ class Peer:
 
 def _weights(model: str, scratch: Path, swin_t_weights: Path | None) -> Path:
     """Swin-T has its pretrained weights; the larger models, seeded ones."""
-    if model == "swin-t":
+    if model in ("swin-t", "backbone"):
         return swin_t_weights or download(PRETRAINED)
     save_file(timm_model(model).state_dict(), scratch / f"{model}.safetensors")
     return scratch / f"{model}.safetensors"
@@ -131,14 +160,14 @@ def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> It
     references = {model: timm_model(model, path) for model, path in weights.items()}
     memory = {case: {form: peer.memory for form, peer in forms.items()} for case, forms in peers.items()}
     for case, ours in engines.items():
-        inputs = {"image": _images(references[case.model], case.batch)}
-        error = relative_error(ours(**inputs)["logits"], references[case.model](inputs["image"]))
+        inputs = {"image": _images(case.model, case.batch)}
+        expected = references[case.model](inputs["image"])
+        pairs = zip(ours(**inputs).values(), expected if case.model == "backbone" else [expected], strict=True)
+        error = max(checked(relative_error(*pair), DEFAULTS[case.precision][0], str(case)) for pair in pairs)
         rivals: Mapping[str, Timer] = peers.get(case) or {"fp16": engine_timer(engine(case.model, "fp16"), inputs)}
         times = medians({"ours": engine_timer(ours, inputs), **rivals})
         best = min(rivals, key=times.__getitem__)
         notes = {"MiB": ours.time(inputs, 0, 1).device_bytes >> 20}
         notes |= {"peer MiB": memory[case][best] >> 20} if case in peers else {}
         label = f"torch.compile ({best})" if case in peers else "our fp16"
-        yield Result(
-            str(case), times["ours"], label, times[best], checked(error, DEFAULTS[case.precision][0], str(case)), notes
-        )
+        yield Result(str(case), times["ours"], label, times[best], error, notes)

@@ -12,6 +12,7 @@ params:
   window: 7
   depths: [2, 2, 6, 2]
   heads: [3, 6, 12, 24]
+  pad: false
 
 dims:
   batch: {min: 1, opt: 32, max: 128}
@@ -21,22 +22,22 @@ inputs:
 
 blocks:
   attention:
-    params: {side: null, num_heads: null, shift: null}
+    params: {sides: null, num_heads: null, shift: null}
     ops:
       - name: windows
         op: window_partition
-        attrs: {window_size: window, input_resolution: side, shift_size: shift}
+        attrs: &windows {window_size: window, input_resolution: $(sides), shift_size: shift, pad: $(pad)}
       - name: qkv
         op: linear
       - name: heads
         op: window_attention
-        attrs: {window_size: window, input_resolution: side, shift_size: shift, heads: num_heads}
+        attrs: {<<: *windows, heads: num_heads}
         weights: {relative_position_bias_table: $(scope).relative_position_bias_table}
       - name: proj
         op: linear
       - name: tokens
         op: reverse_roll
-        attrs: {window_size: window, input_resolution: side, shift_size: shift}
+        attrs: *windows
 
   mlp:
     ops:
@@ -45,41 +46,42 @@ blocks:
       - {name: fc2, op: linear}
 
   transformer:
-    params: {side: null, num_heads: null, shift: null}
+    params: {sides: null, num_heads: null, shift: null}
     ops:
       - {name: norm1, op: layer_norm}
       - name: attn
         block: attention
-        params: {side: $(side), num_heads: $(num_heads), shift: $(shift)}
+        params: {sides: $(sides), num_heads: $(num_heads), shift: $(shift)}
       - {name: add1, op: add, inputs: [x, attn]}
       - {name: norm2, op: layer_norm}
       - {name: mlp, block: mlp}
       - {name: add2, op: add, inputs: [add1, mlp]}
 
   downsample:
-    params: {side: null}
+    params: {sides: null}
     ops:
-      - {name: merge, op: patch_merging, attrs: {input_resolution: side}}
+      - {name: merge, op: patch_merging, attrs: {input_resolution: $(sides)}}
       - {name: norm, op: layer_norm}
       - {name: reduction, op: linear}
 
   stage:
     params:
       stage: null
-      side: $(size // patch // 2 ** stage)
+      rows: $(size // patch // 2 ** stage)
+      columns: $(rows)
+      shifts: $(size // patch // 2 ** stage > window)   # not when one window covers the whole map
     ops:
       - name: downsample
         block: downsample
         when: $(stage > 0)
-        params: {side: $(2 * side)}
+        params: {sides: [$(2 * rows), $(2 * columns)]}
       - name: blocks
         block: transformer
         repeat: $(depths[stage])
         params:
-          side: $(side)
+          sides: [$(rows), $(columns)]
           num_heads: $(heads[stage])
-          # Every second block shifts by half a window, unless one window covers the whole map.
-          shift: $(window // 2 if i % 2 == 1 and side > window else 0)
+          shift: $(window // 2 if shifts and i % 2 == 1 else 0)
 
 ops:
   - {name: patch_embed.proj, op: patch_embed}

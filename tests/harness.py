@@ -103,7 +103,7 @@ class Model:
             folder = Path(name)
             if form == "native":
                 return [self._simulate(folder, "native", "tensorrt-rtx")]
-            compiled = pipeline.compile(self.write(folder, backend="cuda"))
+            compiled = pipeline.compile(self.write(folder, backend="cuda", builder={"tune": False}))
             (folder / "bundle").mkdir()
             return _launch(compiled.network, build_bundle(compiled, folder / "bundle"), self.inputs, misaligned)
 

@@ -1,10 +1,18 @@
 """Every shipped config."""
 
+import functools
+import re
+
 import pytest
+import timm
+import torch
+import torchvision
+from safetensors.torch import save_file
 
 import pipeline
 from pipeline.runtime.gpu import find_gpu
-from tests.harness import ROOT, needs_rtx
+from pipeline.stages.build import start_engine
+from tests.harness import ROOT, error_of, needs_rtx
 
 SMALL = sorted([*ROOT.glob("configs/ops/*.yaml"), *ROOT.glob("configs/custom/*.yaml")])
 WITH_KERNELS = [path for path in SMALL if path.stem != "onnx_ops"]
@@ -33,12 +41,6 @@ def test_builds_and_verifies_with_tensorrt_rtx(tmp_path, path):
 
 @pytest.mark.parametrize("name", SWINS)
 def test_swins_agree_with_timm(tmp_path, name):
-    import timm
-    import torch
-    from safetensors.torch import save_file
-
-    from tests.harness import error_of
-
     torch.manual_seed(0)
     model = timm.create_model(SWINS[name]).eval().requires_grad_(False)
     save_file(model.state_dict(), tmp_path / "w.safetensors")
@@ -57,3 +59,30 @@ def test_the_op_kernels_compile_for_sm_75_and_sm_120():
             for unit, library in compiled.libraries.items()
             if unit.label != "reshape"
         )
+
+
+@pytest.mark.parametrize("form", ["reference", pytest.param("engine", marks=pytest.mark.gpu)])
+def test_the_backbone_agrees_with_torchvision_at_any_size(tmp_path, form):
+    torch.manual_seed(0)
+    features = torchvision.models.swin_t().eval().requires_grad_(False).features
+    renames = [
+        (r"^0\.0", "patch_embed.proj"),
+        (r"^0\.2", "patch_embed.norm"),
+        (r"mlp\.0", "mlp.fc1"),
+        (r"mlp\.3", "mlp.fc2"),
+    ]
+    renames += [(rf"^{n}\.", f"layers.{n // 2}.{'blocks' if n % 2 else 'downsample'}.") for n in range(1, 8)]
+    weights = {}
+    for name, value in features.state_dict().items():
+        weights[functools.reduce(lambda text, rename: re.sub(*rename, text), renames, name)] = value
+    save_file(weights, tmp_path / "w.safetensors")
+    path, overrides = (
+        ROOT / "configs/swin_backbone.yaml",
+        {"weights": tmp_path / "w.safetensors", "backend": "cuda", "builder.tune": False},
+    )
+    engine = start_engine(pipeline.compile(path, overrides)) if form == "engine" else None
+    for shape in [(2, 3, 256, 352), (1, 3, 448, 288)]:
+        image = torch.randn(shape)
+        found = engine(image=image.numpy()) if engine else pipeline.reference(path, {"image": image.numpy()}, overrides)
+        for stage, result in enumerate(found.values()):
+            assert error_of(result, features[: 2 * stage + 2](image).permute(0, 3, 1, 2)) < (5e-3 if engine else 1e-4)

@@ -24,6 +24,10 @@ class Target:
     architectures: tuple[int, ...]
     portable: bool = False
 
+    @property
+    def hopper(self) -> bool:
+        return 90 in self.architectures and not self.portable
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -72,7 +76,7 @@ def _library_flags(library: str) -> list[str]:
 
 
 def flags(unit: Unit, target: Target) -> list[str]:
-    hopper = "cutlass" in unit.libraries and 90 in target.architectures and not target.portable
+    hopper = "cutlass" in unit.libraries and target.hopper
     names = [f"{number}a" if hopper and number == 90 else str(number) for number in target.architectures]
     libraries = [library for library in unit.libraries if hopper or library != "cutlass"]
     return [

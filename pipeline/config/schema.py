@@ -175,6 +175,8 @@ class Builder(Model):
     portable: bool = False
     """Leave out the kernels that only Hopper runs."""
     fuse: bool = True
+    tune: bool = True
+    """Whether the cuda back end times each plugin's tactics, when there is a GPU."""
     workspace_mib: Positive | None = None
     optimization_level: Annotated[Natural, Field(le=5)] = 3
     timing_cache: bool = True

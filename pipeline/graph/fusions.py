@@ -4,21 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.dims import concrete
 from pipeline.dtypes import DTYPES
+from pipeline.graph.half_blocks import attention_block, mlp
 from pipeline.graph.network import WEIGHT, Network, Node
 from pipeline.graph.rewriting import Rewrite, View, apply, covering, fused
 from pipeline.ops.base import Arrays, Kernel, Packed
 from pipeline.ops.layer_norm import LayerNorm
-from pipeline.ops.linear import BlockScaledLinear, Linear
+from pipeline.ops.linear import Linear
 from pipeline.ops.patch_embed import PatchEmbed
 from pipeline.ops.patch_merging import PatchMerging
 from pipeline.ops.pointwise import Add, Gelu
-from pipeline.ops.quantization import BLOCK, operand_type, packed_rows
 from pipeline.ops.reverse_roll import ReverseRoll
 from pipeline.ops.window_attention import WindowAttention
 from pipeline.ops.window_partition import WindowPartition
-from pipeline.ops.windows import Windowed
+from pipeline.ops.windows import same_windows
 
 
 def _plain(node: Node) -> bool:
@@ -30,10 +29,9 @@ def attention_on_map(view: View, node: Node) -> Rewrite | None:
     if not (old := view.chain(node, WindowPartition, Linear, WindowAttention, Linear, ReverseRoll)):
         return None
     partition, qkv, attention, projection, merge = old
-    geometries = [part.op.geometry for part in old if isinstance(part.op, Windowed)]
-    if not (geometries[0] == geometries[1] == geometries[2] and _plain(qkv) and _plain(projection)):
+    if not (same_windows(part.op for part in old) and _plain(qkv) and _plain(projection)):
         return None
-    if not isinstance(attention.op, WindowAttention) or attention.op.layout != "windows":
+    if not isinstance(attention.op, WindowAttention) or attention.op.layout != "windows" or attention.op.pad:
         return None
     source = partition.inputs["x"]
     attention = replace(covering(attention, partition, merge), op=attention.op.model_copy(update={"layout": "map"}))
@@ -93,27 +91,6 @@ def patch_embed_norm(view: View, node: Node) -> Rewrite | None:
     return fused(node, old, kernel)
 
 
-def mlp(view: View, node: Node) -> Rewrite | None:
-    """x + fc2(gelu(fc1(norm(x)))), once the GELU and the residual are inside the linear layers."""
-    if not (old := view.chain(node, LayerNorm, Linear, Linear)):
-        return None
-    norm, fc1, fc2 = old
-    site = view.network.site(fc1)
-    hidden, channels = concrete(site.operands["weight"].shape, {})
-    if fc1.op != Linear(activation="gelu") or fc2.inputs.get("residual") != norm.inputs["x"]:
-        return None
-    if fc1.precision != fc2.precision or not site.quantized or hidden % BLOCK or channels % 16:
-        return None
-    assert isinstance(norm.op, LayerNorm)
-    operands: list[str | Packed | None] = ["x", "0.weight", "0.bias"]
-    for index in (1, 2):
-        weight, scales = packed_rows(site, f"{index}.weight")
-        operands += [weight, f"{index}.bias", scales]
-    constants = {"T": site.cpp, "Q": operand_type(site), "kChannels": channels, "kHidden": hidden}
-    kernel = Kernel("mlp", constants, {"epsilon": norm.op.epsilon}, operands, ("cublasLt", "cutlass"))
-    return fused(fc1, [norm, fc1, replace(fc2, op=BlockScaledLinear())], kernel)
-
-
 def norm_quantizes(view: View, node: Node) -> Rewrite | None:
     """A LayerNorm before an 8-bit linear layer writes 8 bits itself."""
     if not (old := view.chain(node, PatchMerging, LayerNorm, Linear) or view.chain(node, LayerNorm, Linear)):
@@ -130,10 +107,19 @@ def norm_quantizes(view: View, node: Node) -> Rewrite | None:
     return fused(linear, old, replace(second, constants=constants, attrs=first.attrs, operands=operands))
 
 
-RULES = (attention_on_map, linear_gelu, linear_residual, mlp, norm_quantizes, merging_norm, patch_embed_norm)
+RULES = (
+    attention_block,
+    mlp,
+    attention_on_map,
+    linear_gelu,
+    linear_residual,
+    norm_quantizes,
+    merging_norm,
+    patch_embed_norm,
+)
 
 
-def fuse(network: Network) -> Network:
+def fuse(network: Network, hopper: bool) -> Network:
     for rule in RULES:
-        network = apply(network, rule)
+        network = apply(network, rule, hopper)
     return network

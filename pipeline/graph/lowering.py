@@ -70,13 +70,13 @@ def architecture_conflicts(lowered: Network, oldest: int) -> list[Problem]:
     return problems
 
 
-def lower(network: Network, backend: str, fusion: bool = True) -> Network:
+def lower(network: Network, backend: str, fusion: bool = True, hopper: bool = True) -> Network:
     """The back end has no `conflicts` with the network."""
     offered = IMPLEMENTATIONS[backend]
     nodes = [replace(node, impl=next(i for i in _wanted(network, node) if i in offered)) for node in network.nodes]
     network = place_casts(replace(network, nodes=nodes), offered[0], CUDA_FORMATS if backend == "cuda" else FORMATS)
     if fusion:
-        network = fuse(network)
+        network = fuse(network, hopper)
     nodes = [
         replace(node, kernel=node.op.kernel(network.site(node))) if node.impl == "plugin" and not node.kernel else node
         for node in network.nodes

@@ -13,7 +13,9 @@ from pipeline.specs import Spec
 class View:
     """A network as rules see it. They may add tensors."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, hopper: bool) -> None:
+        self.hopper = hopper
+        """Whether the kernels that only Hopper runs are compiled in."""
         self.tensors: dict[str, Spec] = dict(network.tensors)
         self.network = replace(network, tensors=self.tensors)
         self.users: dict[str, list[Node]] = defaultdict(list)
@@ -41,8 +43,8 @@ Rewrite: TypeAlias = tuple[Sequence[Node], Sequence[Node]]
 Rule: TypeAlias = Callable[[View, Node], Rewrite | None]
 
 
-def apply(network: Network, rule: Rule) -> Network:
-    view = View(network)
+def apply(network: Network, rule: Rule, hopper: bool) -> Network:
+    view = View(network, hopper)
     replacements: dict[str, Sequence[Node]] = {}
     for node in network.nodes:
         if rewrite := rule(view, node):

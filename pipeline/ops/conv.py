@@ -111,6 +111,7 @@ class Conv2d(Op):
             {"T": site.cpp, **constants},
             {**attrs, **groups, "segment_channels": segment, "block_channels": block},
             ["x", "offset", "mask", packed if tensor_cores else "filter", "bias"],
+            ("cutlass",) if tensor_cores else (),
         )
 
     def flops(self, site: Site) -> Size:

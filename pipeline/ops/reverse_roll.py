@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.config.domain import Domain
 from pipeline.config.fields import SizeField
+from pipeline.dims import volume
 from pipeline.ops.base import (
     Kernel,
     Results,
@@ -38,7 +39,7 @@ class ReverseRoll(Windowed):
         if self.window_number is not None:
             covered = self.window_number * length
             message = f"window_number {self.window_number} * window_len {length} is {covered}, but H * W is"
-            fit.equal(covered, self.tokens, f"{message} {self.tokens}", "attrs", "window_number")
+            fit.equal(covered, volume(self.padded), f"{message} {volume(self.padded)}", "attrs", "window_number")
         batch, channels = self.check_windows(t["x"], fit)
         return [t["x"].shaped(batch, self.tokens, channels)]
 

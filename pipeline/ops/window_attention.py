@@ -43,7 +43,7 @@ class WindowAttention(Windowed):
     beats_native = True
 
     window_size: Annotated[Positive, Field(le=32)]
-    """The side of a window. It divides H and W."""
+    """The side of a window. It divides H and W, unless `pad` is set."""
     shift_size: Natural = 0
     """The shift that the windows were cut with; less than `window_size`."""
     heads: Positive
@@ -81,7 +81,7 @@ class WindowAttention(Windowed):
 
     def _mask(self, g: Emitter) -> Value:
         rows, columns = (
-            g.cast(g.Less(g.arange(side), g.size(side - self.shift_size)), "int64") for side in self.input_resolution
+            g.cast(g.Less(g.arange(side), g.size(side - self.shift_size)), "int64") for side in self.padded
         )
         regions, tokens = self.by_window(g, g.Add(rows, rows), columns), self.window_size**2
         together = g.Equal(g.reshape(regions, self.count, 1, tokens, 1), g.reshape(regions, self.count, 1, 1, tokens))
@@ -105,16 +105,17 @@ class WindowAttention(Windowed):
         mixed = g.reshape(mixed, windows, tokens, channels)
         return [self.merge(g, mixed, batch, channels) if on_map else mixed]
 
-    def packed_bias(self, site: Site) -> Packed:
-        """The layout that WarpAttention::load_bias reads."""
+    def packed_bias(self, site: Site, prefix: str = "") -> Packed:
+        """The layout that WarpAttention::load_bias reads. `prefix` starts its slot's name in a fused op."""
 
         def make(arrays: Arrays) -> np.ndarray:
             tokens = self.window_size**2
             bias = np.zeros((self.heads, tokens + -tokens % 16, tokens + -tokens % 8), np.float32)
             bias[:, :, tokens:] = -np.inf
-            if (table := arrays.get(self.weights[0])) is not None:
+            if (table := arrays.get(prefix + self.weights[0])) is not None:
                 bias[:, :tokens, :tokens] = table[self._table_rows()].transpose(2, 0, 1) / self.score_scale(site)
-            return bias
+            # head; tile, lower rows, lane's row; tile, lane's column, pair
+            return bias.reshape(self.heads, -1, 2, 8, bias.shape[2] // 8, 4, 2).transpose(0, 1, 4, 3, 5, 2, 6).ravel()
 
         return Packed("float32", make)
 

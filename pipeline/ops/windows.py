@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pipeline.config.domain import Domain
 from pipeline.config.fields import Pair, Positive, SizeField
-from pipeline.dims import Size
+from pipeline.dims import Size, volume
 from pipeline.ops.base import Op, ranked
 from pipeline.specs import Spec
 
@@ -40,13 +41,20 @@ class OnMap(Op):
 
 class Windowed(OnMap):
     window_size: Positive
-    """The side of a window. It divides H and W."""
+    """The side of a window. It divides H and W, unless `pad` is set."""
     shift_size: SizeField = 0
     """How far the map is rolled, up and to the left, before it is cut into windows."""
+    pad: bool = False
+    """Whether the map is padded with zeros, below and to the right, to whole windows before it is rolled."""
 
     @property
     def grid(self) -> tuple[Size, Size]:
-        return self.input_resolution[0] // self.window_size, self.input_resolution[1] // self.window_size
+        height, width = (side + (self.window_size - 1) * self.pad for side in self.input_resolution)
+        return height // self.window_size, width // self.window_size
+
+    @property
+    def padded(self) -> tuple[Size, Size]:
+        return (self.grid[0] * self.window_size, self.grid[1] * self.window_size) if self.pad else self.input_resolution
 
     @property
     def count(self) -> Size:
@@ -58,7 +66,7 @@ class Windowed(OnMap):
         return {"height": height, "width": width, "window_size": self.window_size, "shift_size": self.shift_size}
 
     def check_grid(self, fit: Domain) -> None:
-        self.check_sides(fit, self.window_size, f"window_size {self.window_size}")
+        self.check_sides(fit, 1 if self.pad else self.window_size, f"window_size {self.window_size}")
 
     def check_windows(self, x: Spec, fit: Domain) -> tuple[Size, Size]:
         """The batch and channels of a tensor of windows."""
@@ -69,30 +77,37 @@ class Windowed(OnMap):
         message = f"the input {x} has {windows} windows, which is not a multiple of the {self.count} in an image"
         return fit.quotient(windows, self.count, message, "attrs", "input_resolution"), channels
 
-    def rolled(self, g: Emitter, side: Size, shift: Size) -> Value:
-        """(i + shift) mod side, for each i along a side."""
-        return g.Mod(g.Add(g.arange(side), g.size(shift)), g.size(side))
-
     def by_window(self, g: Emitter, rows: Value, columns: Value) -> Value:
-        """rows[y] + columns[x], as [windows, window_size^2]."""
+        """rows[y] + columns[x] over the padded map, as [windows, window_size^2]."""
         size = self.window_size
         table = g.Add(g.reshape(rows, self.grid[0], 1, size, 1), g.reshape(columns, 1, self.grid[1], 1, size))
         return g.reshape(table, self.count, size * size)
 
     def partition(self, g: Emitter, x: Value, batch: Size, channels: Size) -> Value:
-        rows, columns = (self.rolled(g, side, self.shift_size) for side in self.input_resolution)
-        source = self.by_window(g, g.Mul(rows, g.size(self.input_resolution[1])), columns)
+        if self.pad:
+            extra = [padded - side for padded, side in zip(self.padded, self.input_resolution, strict=True)]
+            x = g.Pad(g.reshape(x, batch, *self.input_resolution, channels), g.sizes([0, 0, 0, 0, 0, *extra, 0]))
+            x = g.reshape(x, batch, volume(self.padded), channels)
+        rows, columns = (g.Mod(g.Add(g.arange(side), g.size(self.shift_size)), g.size(side)) for side in self.padded)
+        source = self.by_window(g, g.Mul(rows, g.size(self.padded[1])), columns)
         return g.reshape(g.Gather(x, source, axis=1), batch * self.count, self.window_size**2, channels)
 
     def merge(self, g: Emitter, x: Value, batch: Size, channels: Size) -> Value:
         size = self.window_size
 
-        def offsets(side: Size, per_window: Size, per_step: int) -> Value:
-            at = self.rolled(g, side, -self.shift_size)
+        def offsets(axis: int, per_window: Size, per_step: int) -> Value:
+            at = g.Mod(g.Sub(g.arange(self.input_resolution[axis]), g.size(self.shift_size)), g.size(self.padded[axis]))
             whole, rest = g.Div(at, g.size(size)), g.Mod(at, g.size(size))
             return g.Add(g.Mul(whole, g.size(per_window)), g.Mul(rest, g.size(per_step)))
 
-        height, width = self.input_resolution
-        rows, columns = offsets(height, self.grid[1] * size * size, size), offsets(width, size * size, 1)
-        source = g.reshape(g.Add(g.reshape(rows, height, 1), columns), self.tokens)
-        return g.Gather(g.reshape(x, batch, self.tokens, channels), source, axis=1)
+        rows, columns = offsets(0, self.grid[1] * size * size, size), offsets(1, size * size, 1)
+        source = g.reshape(g.Add(g.reshape(rows, self.input_resolution[0], 1), columns), self.tokens)
+        return g.Gather(g.reshape(x, batch, volume(self.padded), channels), source, axis=1)
+
+
+def same_windows(ops: Iterable[Op]) -> bool:
+    """Whether all the window ops among `ops` cut the map alike."""
+    return (
+        len({(op.input_resolution, op.window_size, op.shift_size, op.pad) for op in ops if isinstance(op, Windowed)})
+        == 1
+    )

@@ -94,7 +94,7 @@ def _plugin_class(trt: Any) -> type:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class Adapter(*bases):  # type: ignore[misc]
-        def __init__(self, description: Description, tactic: int | None = None) -> None:
+        def __init__(self, description: Description, tactic: int = 0) -> None:
             for base in bases:
                 base.__init__(self)
             self.description, self.tactic = description, tactic
@@ -108,7 +108,7 @@ def _plugin_class(trt: Any) -> type:
         def _plugin(self) -> Plugin:
             return Plugin(self.description.plugin)
 
-        def _call(self, shapes: Iterable[Iterable[int]], tactic: int | None) -> Call:
+        def _call(self, shapes: Iterable[Iterable[int]], tactic: int) -> Call:
             return Call(self._plugin, read(self.description.dims, map(tuple, shapes)), tactic)
 
         def get_capability_interface(self, kind: Any) -> Any:
@@ -153,14 +153,14 @@ def _plugin_class(trt: Any) -> type:
             """TensorRT would keep the winner for a whole profile, so with dynamic shapes the kernel chooses."""
             if self._static_shapes is None:
                 return []
-            return [tactic + 1 for tactic in self._call(self._static_shapes, None).tactics()]  # TensorRT reserves 0
+            return [tactic + 1 for tactic in self._call(self._static_shapes, 0).tactics()]  # TensorRT reserves 0
 
         def set_tactic(self, tactic: int) -> None:
-            self.tactic = tactic - 1 if tactic else None
+            self.tactic = max(tactic - 1, 0)
 
         def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
             corners = [[getattr(tensor, corner) for tensor in inputs] for corner in ("min", "opt", "max")]
-            tactics = [None, *(tactic - 1 for tactic in self.get_valid_tactics())]
+            tactics = [0, *(tactic - 1 for tactic in self.get_valid_tactics())]
             return max(self._call(shapes, tactic).workspace_bytes() for shapes in corners for tactic in tactics)
 
         def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

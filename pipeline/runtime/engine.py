@@ -1,10 +1,11 @@
 """A loaded bundle. Each set of shapes is captured once as a CUDA graph, and replayed from then on."""
 
+import contextlib
 import functools
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,13 @@ class Engine:
             return Timing(
                 milliseconds, self._executor.weight_bytes + shaped.io_bytes + shaped.program.scratch_bytes, ops
             )
+
+    @contextlib.contextmanager
+    def prepared(self, inputs: Mapping[str, Any]) -> Iterator[tuple[Program, dict[str, int], int, Stream]]:
+        """For tools: the program for these inputs, with the arguments of its `enqueue`."""
+        with self._lock, self.gpu:
+            shaped, _ = self._submit(inputs)
+            yield shaped.program, *self._addresses(shaped), self._stream
 
     def _operand(self, name: str, value: Any) -> np.ndarray | dlpack.View:
         kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)

@@ -3,7 +3,7 @@
 import itertools
 import json
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +49,7 @@ class Launcher:
     def __init__(self, bundle: Bundle, gpu: Gpu, stream: Stream) -> None:
         plan = json.loads((bundle.path / PLAN_FILE).read_bytes())
         self.steps = [Step(Plugin(PluginSpec.load(step["plugin"])), step["tensors"]) for step in plan["steps"]]
+        self.tuned = [entry for entry in plan["tuned"] if entry["gpu"] == gpu.name]
         weights = np.fromfile(bundle.path / WEIGHTS_FILE, np.uint8)
         self.weight_bytes = weights.nbytes
         self._memory = DeviceBuffer(gpu, weights.nbytes)
@@ -66,7 +67,9 @@ class Launcher:
 class Launches:
     def __init__(self, launcher: Launcher, dims: Mapping[str, int]) -> None:
         self.launcher = launcher
-        self.calls = [Call(step.plugin, dims) for step in launcher.steps]
+        self.dims = dims
+        tactics: dict[str, int] = next((entry["tactics"] for entry in launcher.tuned if entry["dims"] == dims), {})
+        self.calls = [Call(step.plugin, dims, tactics.get(step.plugin.spec.name, 0)) for step in launcher.steps]
         lifetimes = [Lifetime(index, call.workspace_bytes(), index, index) for index, call in enumerate(self.calls)]
         lifetimes += [
             Lifetime(name, spec.nbytes(dims), first, last) for name, (spec, first, last) in launcher.buffers.items()
@@ -74,10 +77,15 @@ class Launches:
         self.offsets, self.scratch_bytes = place(lifetimes)
         self.offsets |= {name: self.offsets[home] for name, home in launcher.homes.items()}
 
+    def addresses(self, pointers: Mapping[str, int], scratch: int) -> dict[Hashable, int]:
+        """Of each tensor by name, and of each step's workspace by index."""
+        placed = {key: scratch + offset for key, offset in self.offsets.items()}
+        return dict([*placed.items(), *self.launcher.weights.items(), *pointers.items()])
+
     def enqueue(
         self, pointers: Mapping[str, int], scratch: int, stream: Stream, after: Callable[[int], object] | None = None
     ) -> None:
-        where = {key: scratch + offset for key, offset in self.offsets.items()} | {**self.launcher.weights, **pointers}
+        where = self.addresses(pointers, scratch)
         for index, (step, call) in enumerate(zip(self.launcher.steps, self.calls, strict=True)):
             call.launch([where[name] for name in step.tensors], where[index], stream.address)
             if after:

@@ -59,7 +59,6 @@ class PluginSpec:
     outputs: Sequence[Spec]
     aliases: Sequence[tuple[int, int]]
     """Pairs of an output and the input whose memory it may take."""
-    tactic: int = 0
 
     def dump(self) -> dict[str, Any]:
         return vars(self) | {
@@ -121,7 +120,7 @@ class Plugin:
 class Call:
     """A plugin at one set of shapes."""
 
-    def __init__(self, plugin: Plugin, dims: Mapping[str, int], tactic: int | None = None) -> None:
+    def __init__(self, plugin: Plugin, dims: Mapping[str, int], tactic: int = 0) -> None:
         self.plugin, spec = plugin, plugin.spec
         attrs = bytearray(spec.attrs)
         for offset, size in spec.patches:
@@ -130,8 +129,13 @@ class Call:
             (_Tensor * len(side))(*(_tensor(s, dims) for s in side)) for side in (spec.inputs, spec.outputs)
         )
         self._tensors = [tensor for tensor in [*inputs, *outputs] if tensor.rank >= 0]
-        self._raw = _RawCall(plugin.state, bytes(attrs), inputs, outputs, len(inputs), len(outputs))
-        self._raw.tactic = spec.tactic if tactic is None else tactic
+        self._attrs = bytes(attrs)
+        self._raw = _RawCall(plugin.state, self._attrs, inputs, outputs, len(inputs), len(outputs))
+        self._raw.tactic = tactic
+
+    def identity(self) -> tuple[str, str, list[list[int]]]:
+        """Equal for two calls that do the same work."""
+        return self.plugin.spec.library, self._attrs.hex(), [tensor.shape[: tensor.rank] for tensor in self._tensors]
 
     def workspace_bytes(self) -> int:
         self.plugin.invoke("workspace_size", self._raw, size := ctypes.c_size_t())

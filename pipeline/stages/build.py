@@ -2,10 +2,12 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pipeline import __version__
+from pipeline.backends.tuning import tune
 from pipeline.compiler.toolchain import find_toolchain
 from pipeline.compiler.units import unit_of
 from pipeline.errors import PipelineError
@@ -15,6 +17,7 @@ from pipeline.graph.network import Network
 from pipeline.runtime import editions
 from pipeline.runtime.bundle import CALIBRATION_FILE, FORMAT_VERSION, PLUGINS_FOLDER, Bundle
 from pipeline.runtime.engine import Engine
+from pipeline.runtime.gpu import Gpu
 from pipeline.runtime.signature import Signature
 from pipeline.stages.compile import Compiled, calibrated
 
@@ -58,7 +61,7 @@ def fingerprint(compiled: Compiled) -> str:
         sorted(path.name for path in compiled.libraries.values()),
         signature_of(network).dump(),
         (network.name, compiled.backend, compiled.target, compiled.validated.config.settings.builder, _tools(compiled)),
-        compiled.gpu if compiled.backend == "tensorrt" else None,
+        compiled.gpu if compiled.backend != "tensorrt-rtx" else None,
     )
 
 
@@ -76,6 +79,12 @@ def _ops(compiled: Compiled) -> list[dict[str, Any]]:
         fusion = {"fused_into": host.name} if host.name != node.name else {}
         ops.append({"name": node.name, "op": node.op.op, "precision": precision, "impl": host.impl, **fusion})
     return ops
+
+
+def _tuned(compiled: Compiled, engine: Engine) -> Iterator[dict[str, Any]]:
+    samples = compiled.validated.samples()
+    for case in compiled.network.domain.cases():
+        yield {"gpu": engine.gpu.name, "dims": case.dims, "tactics": tune(engine, samples.draw(case.dims))}
 
 
 def start_engine(compiled: Compiled, network: Network | None = None) -> Engine:
@@ -123,8 +132,11 @@ def build_bundle(compiled: Compiled, folder: Path, network: Network | None = Non
         **signature_of(network).dump(),
         "ops": _ops(compiled),
         "plugins": plugins,
-        "files": {
-            str(path.relative_to(folder)): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
-        },
     }
-    return Bundle(folder, manifest)
+    bundle = Bundle(folder, manifest)
+    if compiled.backend == "cuda" and isinstance(compiled.gpu, Gpu) and compiled.validated.config.settings.builder.tune:
+        write_plan(written, folder, list(_tuned(compiled, Engine(bundle))))
+    manifest["files"] = {
+        str(path.relative_to(folder)): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+    return bundle

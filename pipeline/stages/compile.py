@@ -60,9 +60,9 @@ def compile_plugins(validated: Validated) -> Compiled:
 
 def _compile(validated: Validated, backend: str) -> Compiled:
     settings, gpu = validated.config.settings, find_gpu()
-    network = lower(validated.network, backend, settings.builder.fuse)
     local = gpu.architecture if isinstance(gpu, Gpu) else DEFAULT_ARCHITECTURE
     target = Target(settings.builder.numbers or (local,), settings.builder.portable)
+    network = lower(validated.network, backend, settings.builder.fuse, target.hopper)
     if problems := architecture_conflicts(network, min(target.architectures)):
         raise MachineError(f"op {problems[0].op}: {problems[0].message}")
 

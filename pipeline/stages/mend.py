@@ -30,7 +30,9 @@ def proposals(compiled: Compiled, limits: Limits) -> Iterator[dict[str, str]]:
     note("verify", "the engine misses its accuracy budget; looking for ops to raise")
 
     def lowered(network: Network) -> Network:
-        return calibrated(validated, lower(network, compiled.backend, validated.config.settings.builder.fuse))[0]
+        return calibrated(
+            validated, lower(network, compiled.backend, validated.config.settings.builder.fuse, compiled.target.hopper)
+        )[0]
 
     samples, dims = validated.steering_samples(), source.small_batch(STEERING_SAMPLES)
     rows = math.prod(concrete(next(iter(source.inputs.values())).shape[:1], dims))

@@ -15,25 +15,28 @@ struct Windows {
   Div32 per_image;
   int count, shift, down;
 
-  Windows(int64_t rows, int64_t height, int64_t width, int size, int shift)
+  Windows(int64_t images, int64_t height, int64_t width, int size, int shift)
       : grid(height, width, size, shift),
-        per_image(height * width / (size * size)),
-        count(rows / (size * size)),
+        per_image(grid.padded_tokens.value / (size * size)),
+        count(images * per_image.value),
         shift(shift),
-        down(height / size) {
-    require(rows / (size * size) < INT32_MAX / 2, "too many windows");
+        down(ceil_div(height, size)) {
+    require(images * per_image.value < INT32_MAX / 2, "too many windows");
   }
 
   struct Place {
-    int64_t first_row;  // of the image
-    uint32_t down, along;
+    uint32_t image, down, along;
     bool wraps_y, wraps_x;
   };
   __device__ Place place(int window) const {
     const auto [image, which] = per_image.divide(window);
     const auto [y, x] = grid.across.divide(which);
-    return {int64_t(image * grid.tokens.value), y, x, shift > 0 && y + 1 == down,
-            shift > 0 && x + 1 == grid.across.value};
+    return {image, y, x, shift > 0 && y + 1 == down, shift > 0 && x + 1 == grid.across.value};
+  }
+  // The map's row for a token of a window, or -1 if it is padding.
+  template <int kWindow>
+  __device__ int64_t row(const Place& place, int token) const {
+    return grid.row(place.image, place.down, place.along, token / kWindow, token % kWindow);
   }
 };
 
@@ -64,14 +67,19 @@ struct WarpAttention {
     }
   }
 
-  // `bias` is [heads, 16 * kQueryTiles, 8 * kKeyTiles], divided by the scale, with -inf for the keys that pad a window.
+  // The bias is in fragment order, [heads, kQueryTiles, kKeyTiles, lane, 4]. It is divided by the scale, and is -inf
+  // for the keys that fill up the last tile.
+  __device__ static int64_t bias_index(int head, int query, int key) {
+    const int64_t tile = (int64_t(head) * kQueryTiles + query / 16) * kKeyTiles + key / 8;
+    return tile * 128 + query % 8 * 16 + key % 8 / 2 * 4 + query % 16 / 8 * 2 + key % 2;
+  }
   __device__ static void load_bias(Scores& to, const float* bias, int head, int tile) {
-    const int lane = threadIdx.x % 32;
-    bias += ((head * kQueryTiles + tile) * 16 + lane / 4) * 8 * kKeyTiles + lane % 4 * 2;
+    const float4* from =
+        reinterpret_cast<const float4*>(bias) + (head * kQueryTiles + tile) * kKeyTiles * 32 + threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < 2 * kKeyTiles; ++i) {
-      const float2 pair = __ldg(reinterpret_cast<const float2*>(bias + i % 2 * 64 * kKeyTiles + i / 2 * 8));
-      to[i / 2][i % 2 * 2] = pair.x, to[i / 2][i % 2 * 2 + 1] = pair.y;
+    for (int j = 0; j < kKeyTiles; ++j) {
+      const float4 four = __ldg(from + 32 * j);
+      to[j][0] = four.x, to[j][1] = four.y, to[j][2] = four.z, to[j][3] = four.w;
     }
   }
 

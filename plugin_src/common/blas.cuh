@@ -30,11 +30,13 @@ struct BlasProduct {
   bool tanh_gelu = false;
   float alpha = 1;
   int64_t matrices = 1, a_stride = 0, b_stride = 0;
+  int candidate = 0;  // which of cuBLASLt's suggestions to run
 };
 
 class Blas {
  public:
   static constexpr size_t kWorkspace = 32 << 20;
+  static constexpr int kCandidates = 8;
 
   Blas() { check(cublasLtCreate(&handle_)); }
   Blas(const Blas&) = delete;
@@ -80,15 +82,16 @@ class Blas {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(p.a));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(p.out, p.residual, p.bias));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(p.out, p.residual, p.bias));
-    cublasLtMatmulHeuristicResult_t best;
+    cublasLtMatmulHeuristicResult_t best[kCandidates];
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle_, &operation, &b, &a, &out, &out, &preference, 1, &best, &found));
+    check(cublasLtMatmulAlgoGetHeuristic(handle_, &operation, &b, &a, &out, &out, &preference,
+                                         std::min(p.candidate + 1, kCandidates), best, &found));
     require(found > 0, "cuBLASLt has no kernel for this product");
 
     using Scale = std::conditional_t<kIntegers, int32_t, float>;
     const Scale alpha = p.alpha, beta = p.residual ? 1 : 0;
     check(cublasLtMatmul(handle_, &operation, &alpha, p.b, &b, p.a, &a, &beta, p.residual ? p.residual : p.out, &out,
-                         p.out, &out, &best.algo, workspace, workspace_bytes, stream));
+                         p.out, &out, &best[found - 1].algo, workspace, workspace_bytes, stream));
   }
 
  private:

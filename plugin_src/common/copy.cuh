@@ -1,7 +1,7 @@
 // Copies that rearrange runs of bytes. Bound by memory: whatever the runs' alignment, a thread writes 16 aligned bytes.
 //
 // A `Layout` says where each 16-byte chunk goes, and gives a cursor over the runs that it comes from:
-//   Chunk<Cursor> locate(int64_t chunk) const;
+//   auto locator(int64_t first_chunk, int chunks) const;  // for a block: a function from a chunk to its Chunk<Cursor>
 //   struct Cursor { const uint8_t* at; int64_t left; void next(const Layout&); };
 #pragma once
 
@@ -88,12 +88,13 @@ template <class Reader, class Layout>
 __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layout layout, int64_t chunks) {
   Reader readers[Reader::kChunks];
   uint4* targets[Reader::kChunks] = {};
+  const auto locate = layout.locator(blockIdx.x * int64_t(256 * Reader::kChunks), 256 * Reader::kChunks);
   wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < Reader::kChunks; ++i) {
     const int64_t index = (blockIdx.x * int64_t(Reader::kChunks) + i) * 256 + threadIdx.x;
     if (index >= chunks) continue;
-    auto [to, bytes, from] = layout.locate(index);
+    auto [to, bytes, from] = locate(index);
     if (bytes == 16 && (std::is_same_v<Reader, AlignedReader> || uintptr_t(to) % 16 == 0)) {
       readers[i].start(from, layout);
       targets[i] = reinterpret_cast<uint4*>(to);
@@ -129,31 +130,51 @@ __device__ inline int chunk_bytes(int64_t left) { return max(min(left, int64_t(1
 
 template <class Source>
 struct GatheredRows {
-  const uint8_t* in;
+  const uint8_t *in, *zeros;
   uint8_t* out;
   int64_t bytes;
   Div64 length;
   Source source;
 
+  __device__ const uint8_t* start(int64_t row) const {
+    const int64_t from = source(row);
+    return from < 0 ? zeros : in + from * length.value;
+  }
   struct Cursor {
     const uint8_t* at;
     int64_t left, row;
+    const uint8_t* const* tabled;
     __device__ void next(const GatheredRows& rows) {
-      at = rows.in + rows.source(++row) * rows.length.value, left = rows.length.value;
+      at = tabled ? *++tabled : rows.start(++row), left = rows.length.value;
     }
   };
-  __device__ Chunk<Cursor> locate(int64_t chunk) const {
-    const auto [row, column] = length.divide(16 * chunk);
-    const Cursor from{in + source(row) * length.value + column, int64_t(length.value - column), int64_t(row)};
-    return {out + 16 * chunk, chunk_bytes(bytes - 16 * chunk), from};
+  // A block works out where its rows come from once, if they are few enough.
+  __device__ auto locator(int64_t first_chunk, int chunks) const {
+    __shared__ const uint8_t* table[256];
+    const int64_t first = length.quotient(16 * first_chunk),
+                  last = length.quotient(min(16 * (first_chunk + chunks), bytes) - 1);
+    const bool tabled = last - first < 256;
+    if (tabled && first + threadIdx.x <= last) table[threadIdx.x] = start(first + threadIdx.x);
+    __syncthreads();
+    return [this, first, tabled](int64_t chunk) -> Chunk<Cursor> {
+      const auto [row, column] = length.divide(16 * chunk);
+      const uint8_t* const* entry = tabled ? table + int(row - first) : nullptr;
+      const Cursor from{(tabled ? *entry : start(row)) + column, int64_t(length.value - column), int64_t(row), entry};
+      return {out + 16 * chunk, chunk_bytes(bytes - 16 * chunk), from};
+    };
   }
 };
 
-// out[row] = in[source(row)]
+// out[row] = in[source(row)], or `zeros` where that is negative. `zeros` is aligned.
 template <class Source>
-void gather_rows(const void* in, void* out, int64_t rows, int64_t row_bytes, Source source, cudaStream_t stream) {
-  const GatheredRows<Source> layout{static_cast<const uint8_t*>(in), static_cast<uint8_t*>(out), rows * row_bytes,
-                                    row_bytes, source};
+void gather_rows(const void* in, void* out, int64_t rows, int64_t row_bytes, Source source, cudaStream_t stream,
+                 const void* zeros = nullptr) {
+  const GatheredRows<Source> layout{static_cast<const uint8_t*>(in),
+                                    static_cast<const uint8_t*>(zeros),
+                                    static_cast<uint8_t*>(out),
+                                    rows * row_bytes,
+                                    row_bytes,
+                                    source};
   copy_runs(layout, ceil_div(layout.bytes, 16), uintptr_t(in) | uintptr_t(out) | row_bytes, row_bytes, stream);
 }
 

@@ -34,6 +34,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared = 0;
+  int cluster = 1;
 };
 
 template <class... Params, class... Args>
@@ -41,9 +42,12 @@ void enqueue(void (*kernel)(Params...), Grid grid, cudaStream_t stream, const Ar
   if (grid.blocks == 0) return;
   require(grid.blocks <= INT32_MAX, "the tensor needs more than 2^31 thread blocks");
   allow_shared(kernel, grid.shared);
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), grid.shared, stream, &overlap, compute_major() >= 9};
+  cudaLaunchAttribute options[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                   {cudaLaunchAttributeClusterDimension}};
+  options[0].val.programmaticStreamSerializationAllowed = 1;
+  options[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  const unsigned used = compute_major() < 9 ? 0 : grid.cluster > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), grid.shared, stream, options, used};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
@@ -73,6 +77,9 @@ template <class T, int N>
 __device__ void store(T* to, const Vec<T, N>& values) {
   *reinterpret_cast<Vec<T, N>*>(to) = values;
 }
+
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 
 // Two floats rounded to a 16-bit type, in one register.
 template <class T>

@@ -7,6 +7,7 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
+#include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm90.hpp>
 
@@ -97,13 +98,45 @@ struct Wgmma {
                                                          Shape>());
     call<Op>(std::make_index_sequence<N / 2>{}, d, accumulate, a[0], a[1], a[2], a[3], b);
   }
-  __device__ static float value(Sum sum) { return kIntegers ? float(int(sum)) : float(sum); }
 
  private:
   template <class Op, size_t... I, class... Operands>
   __device__ static void call(std::index_sequence<I...>, Sum (&d)[N / 2], bool accumulate,
                               const Operands&... operands) {
     Op::fma(operands..., d[I]..., accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
+  }
+};
+
+__device__ inline float as_float(float sum) { return sum; }
+__device__ inline float as_float(uint32_t sum) { return int(sum); }
+
+// GELU of two values that are about to be quantised, so its tanh form in half precision is more than enough.
+__device__ inline __half2 coarse_gelu(float low, float high) {
+  const __half2 x = __floats2half2_rn(low, high), half = __hmul2(x, __float2half2_rn(0.5f));
+  __half2 t = __hmul2(x, __hfma2(__hmul2(x, x), __float2half2_rn(0.0347f), __float2half2_rn(0.8002f)));
+  asm("tanh.approx.f16x2 %0, %0;" : "+r"(reinterpret_cast<uint32_t&>(t)));
+  return __hfma2(half, t, half);
+}
+
+// RowScale for a row of fp16 pairs that four lanes hold, at half the cost.
+template <class Q>
+struct HalfScale {
+  static constexpr bool kIntegers = std::is_same_v<Q, int8_t>;
+  __half2 top = __float2half2_rn(0.007f), inverse;  // any less, and the inverse would overflow
+
+  __device__ void add(__half2 pair) { top = __hmax2_nan(top, __habs2(pair)); }
+  __device__ float finish() {
+    add(__shfl_xor_sync(~0u, top, 1)), add(__shfl_xor_sync(~0u, top, 2)), add(__lowhigh2highlow(top));
+    inverse = __float2half2_rn(__fdividef(kIntegers ? 127.f : 448.f, __low2float(top)));
+    return __fdividef(1.f, __low2float(inverse));
+  }
+  __device__ uint32_t quantize(__half2 first, __half2 second) const {
+    const auto bits = [&](__half2 pair) -> uint32_t {
+      pair = kIntegers ? __hfma2(pair, inverse, __float2half2_rn(1536.f)) : __hmul2(pair, inverse);  // as with kRounder
+      return kIntegers ? reinterpret_cast<uint32_t&>(pair)
+                       : __nv_cvt_halfraw2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+    };
+    return __byte_perm(bits(first), bits(second), kIntegers ? 0x6420 : 0x5410);
   }
 };
 

@@ -124,7 +124,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
     }
 
     typename Mma::Sum sums[Tile::kSlabs][Tile::kN / 2];
-    float values[Tile::kSlabs][Tile::kN / 2] = {};
+    float totals[Tile::kN / 2] = {};
     // With scales by block, each step's sums are scaled and added up here, while the other warpgroup multiplies.
     const auto block_scales = [&](int step) {
       const float* scales = p.a_scales + min(step, schedule.steps - 1) * p.m;
@@ -154,7 +154,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
         pin(sums);
         if (lane == 0) shared.empty[ring.stage].arrive();
 #pragma unroll
-        for (int i = 0; i < Tile::kN / 2; ++i) values[0][i] += scales[i / 2 % 2] * Mma::value(sums[0][i]);
+        for (int i = 0; i < Tile::kN / 2; ++i) totals[i] += scales[i / 2 % 2] * as_float(sums[0][i]);
       } else {
         cute::warpgroup_wait<1>();
         if (step > 0 && lane == 0) shared.empty[previous].arrive();
@@ -184,7 +184,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       return reinterpret_cast<Out*>(staged + (i / 2 * 64 + i % 2 * 8) * kWidth +
                                     swizzled<kWidth, Tile::kRows>(first_row, (8 * j + first_column) * sizeof(Out)));
     };
-    RowScale<Out> out_scales[2 * Tile::kSlabs];
+    __half2 activated[2 * Tile::kSlabs][Tile::kN / 8];
 #pragma unroll
     for (int j = 0; j < Tile::kN / 8; ++j) {
       const auto biases = load<2>(&shared.bias[group][8 * j + first_column]);
@@ -192,28 +192,37 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       if constexpr (P::kScaled) scales = load<2>(&shared.scale[group][8 * j + first_column]);
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
-        float* pair = &values[i / 2][4 * j + i % 2 * 2];
-        Vec<float, 2> residuals{};
+        Vec<float, 2> pair, residuals{};
         if constexpr (P::kResidual) residuals = load_floats<2>(staged_pair(i, j));
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          const float sum = P::kBlocked ? pair[e] : Mma::value(sums[i / 2][4 * j + i % 2 * 2 + e]);
-          pair[e] = P::finish(sum, P::kScaled ? row_scale[i / 2][i % 2] * scales[e] : 1.f, biases[e], residuals[e]);
-          if constexpr (P::kQuantizes) out_scales[i].add(pair[e]);
+          const int at = 4 * j + i % 2 * 2 + e;
+          const float sum = P::kBlocked ? totals[at] : as_float(sums[i / 2][at]);
+          const float scale = P::kScaled ? row_scale[i / 2][i % 2] * scales[e] : 1.f;
+          pair[e] = P::kQuantizes ? fmaf(sum, scale, biases[e]) : P::finish(sum, scale, biases[e], residuals[e]);
         }
-        if constexpr (!P::kQuantizes) store(staged_pair(i, j), convert<Out>(Vec<float, 2>{pair[0], pair[1]}));
+        if constexpr (P::kQuantizes) {
+          static_assert(P::kGelu);
+          activated[i][j] = coarse_gelu(pair[0], pair[1]);
+        } else {
+          store(staged_pair(i, j), convert<Out>(pair));
+        }
       }
     }
     if constexpr (P::kQuantizes) {
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
-        out_scales[i].template finish<4>();
-        const int own = row + i / 2 * 64 + i % 2 * 8 + first_row;
-        if (lane % 4 == 0 && own < p.m) p.out_scales[place.column * p.m + own] = out_scales[i].value;
+        HalfScale<Out> block;
 #pragma unroll
-        for (int j = 0; j < Tile::kN / 8; ++j) {
-          const float* pair = &values[i / 2][4 * j + i % 2 * 2];
-          store(staged_pair(i, j), out_scales[i].quantize(Vec<float, 2>{pair[0], pair[1]}));
+        for (const __half2 pair : activated[i]) block.add(pair);
+        const float scale = block.finish();
+        const int own = row + i / 2 * 64 + i % 2 * 8 + first_row;
+        if (lane % 4 == 0 && own < p.m) p.out_scales[place.column * p.m + own] = scale;
+#pragma unroll
+        for (int j = 0; j < Tile::kN / 8; j += 2) {
+          const uint32_t four = block.quantize(activated[i][j], activated[i][j + 1]);
+          *reinterpret_cast<uint16_t*>(staged_pair(i, j)) = four,
+                                                      *reinterpret_cast<uint16_t*>(staged_pair(i, j + 1)) = four >> 16;
         }
       }
     }
@@ -301,9 +310,9 @@ struct Choice {
   }
 };
 
-using AnyTile = Choice<Tile<2, 128, false>, Tile<2, 96, false>, Tile<1, 192, false>, Tile<1, 128, false>,
-                       Tile<1, 96, false>, Tile<1, 64, false>, Tile<1, 32, false>, Tile<1, 256, true>,
-                       Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>>;
+using AnyTile =
+    Choice<Tile<2, 128, false>, Tile<2, 96, false>, Tile<1, 96, false>, Tile<1, 64, false>, Tile<1, 32, false>,
+           Tile<1, 256, true>, Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>>;
 using BlockedTile = Choice<Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>, Tile<1, 96, false>,
                            Tile<1, 64, false>, Tile<1, 32, false>>;
 using QuantizingTile =

@@ -19,6 +19,9 @@ struct Parts {
       left = all.parts[part].width, at = all.parts[part].in + row * left;
     }
   };
+  __device__ auto locator(int64_t, int) const {
+    return [this](int64_t chunk) { return locate(chunk); };
+  }
   __device__ Chunk<Cursor> locate(int64_t chunk) const {
     const auto [row, column] = row_bytes.divide(16 * chunk);
     const int index = item_at(parts, column);

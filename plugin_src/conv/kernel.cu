@@ -9,7 +9,7 @@ size_t workspace_size(const Call& call) {
   return kTensorCores ? x.dim(0) * x.count(2) * round_up(x.dim(1), 8) * sizeof(T) : 0;
 }
 
-int tactics(const Call&) { return kTensorCores ? Tiles::kCount : 0; }
+int tactics(const Call&) { return kTensorCores ? Tiles::tactics() : 0; }
 
 template <class Choice = Tiles>
 void run(const Call& call) {

@@ -4,17 +4,49 @@
 // group and a deformable group; inside one, over blocks of channels, then taps, then chunks of 8 channels.
 // A block tabulates its pixels' samples once for each deformable group. Then, 64 of K at a time, it gathers and blends
 // the next samples into shared memory while it multiplies the last. The filter is packed in fragment order and goes
-// from L2 straight to registers; a warp owns 32 output channels. Bound by the bandwidth of L1 and shared memory.
+// from L2 straight to registers; a warp owns 32 output channels. On Hopper the product runs behind the gathers, and a
+// cluster of blocks can split K when there are too few pixels to fill the GPU. Bound by the bandwidth of L1 and shared
+// memory.
 #pragma once
 
+#include <cooperative_groups.h>
+
 #include "common/mma.cuh"
+#if PIPELINE_HOPPER
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include "common/hopper.cuh"
+#endif
 #include "geometry.cuh"
 
 struct Depth {
   int padded_channels, segment_channels, segments;  // segments in one group
   int chunks, steps;                                // in one segment
-  Div32 block_chunks, slices, groups;
+  Div32 block_chunks, slices, groups, splits;
 };
+
+__device__ inline void sync_splits(int splits) {
+#if __CUDA_ARCH__ == 900
+  if (splits > 1) return cooperative_groups::this_cluster().sync();
+#endif
+  __syncthreads();
+}
+
+// Four sums in shared memory, added up over the blocks that split K.
+__device__ inline Vec<float, 4> sum_of_splits(float* sums, int splits) {
+#if __CUDA_ARCH__ == 900
+  if (splits > 1) {
+    Vec<float, 4> total{};
+#pragma unroll
+    for (int rank = 0; rank < 8; ++rank) {
+      const auto part =
+          rank < splits ? load<4>(cooperative_groups::this_cluster().map_shared_rank(sums, rank)) : Vec<float, 4>{};
+      for (int e = 0; e < 4; ++e) total[e] += part[e];
+    }
+    return total;
+  }
+#endif
+  return load<4>(sums);
+}
 
 template <int kTiles_>
 struct ConvTile {
@@ -23,7 +55,7 @@ struct ConvTile {
   static constexpr int kPasses = ceil_div(kPixels, 32), kOutPitch = kPixels + (kPixels % 16 ? 0 : 8);
 
   static size_t shared_bytes(int taps) {
-    return std::max<size_t>(kPixels * (256 + 16 * taps), 2 * kOutputs * kOutPitch);
+    return std::max<size_t>(kPixels * (256 + 16 * taps), 4 * kOutputs * kOutPitch);
   }
 };
 
@@ -36,11 +68,12 @@ template <class Tile>
 __global__ void __launch_bounds__(256)
     tensor_core_kernel(const __grid_constant__ Geometry g, const __grid_constant__ Depth d, const T* x,
                        const uint4* filter) {
-  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  using Pair = pipeline::Pair<T>;
   constexpr int kPixels = Tile::kPixels, kCorners = Geometry::kCorners;
-  extern __shared__ __align__(128) uint8_t memory[];
+  extern __shared__ __align__(1024) uint8_t memory[];
   Entry* table = reinterpret_cast<Entry*>(memory + 256 * kPixels);
-  const auto [rest, slice] = d.slices.divide(blockIdx.x);
+  const auto [cluster, split] = d.splits.divide(blockIdx.x);
+  const auto [rest, slice] = d.slices.divide(cluster);
   const auto [tile, group] = d.groups.divide(rest);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, chunk = threadIdx.x % 8, gatherer = threadIdx.x / 8;
   const int first_output = warp % kWarpsDown * 32, first_pixel = warp / kWarpsDown * 8 * Tile::kTiles;
@@ -49,10 +82,18 @@ __global__ void __launch_bounds__(256)
   x += first_image * g.height * g.width * d.padded_channels;
   filter += ((int64_t(group) * d.slices.value + slice) * kWarpsDown + warp % kWarpsDown) * total_steps * 256 + lane;
 
-  uint4 weights[4][2];
+  const int begin = d.splits.quotient(split * total_steps), end = d.splits.quotient((split + 1) * total_steps);
+  using Weights = uint32_t[8][4];  // of one step: for each 16 of K, two tiles of outputs
+  Weights even, odd;
+  const auto fetch_weights = [&](Weights& to, int step) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) weights[i / 2][i % 2] = __ldg(filter + 32 * i);
-  float sums[2][Tile::kTiles][4] = {};
+    for (int i = 0; i < 8; ++i) {
+      const uint4* from = filter + step * 256 + 32 * i;
+      const uint4 bits = kWarpsDown == 8 ? __ldcg(from) : __ldg(from);  // in L1 only if other warps read it too
+      to[i][0] = bits.x, to[i][1] = bits.y, to[i][2] = bits.z, to[i][3] = bits.w;
+    }
+  };
+  float sums[2][4 * Tile::kTiles] = {};
   Vec<Pair, 4> corners[Tile::kPasses][kCorners];
   Vec<T, 4> blend[Tile::kPasses];
   wait_for_inputs();
@@ -95,8 +136,43 @@ __global__ void __launch_bounds__(256)
     });
   };
 
-  for (int segment = 0, done = 0, tabulated = -1; segment < d.segments; ++segment) {
+  // Starts the product of one step; `finish` waits for it.
+  const auto multiply = [&](const Weights& weights, int buffer) {
+    const uint8_t* rows = memory + (buffer * kPixels + first_pixel) * 128;
+#if PIPELINE_HOPPER && defined(__CUDA_ARCH_FEAT_SM90_ALL)
+    if constexpr (kWarpsDown >= 4) {
+      const uint64_t b = tile_descriptor(rows);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) Wgmma<T, 8 * Tile::kTiles>::run(sums[i % 2], weights[i], b + i / 2 * 2, true);
+      return cute::warpgroup_commit_batch();
+    }
+#endif
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t b[Tile::kTiles][4];
+#pragma unroll
+      for (int j = 0; j < Tile::kTiles; ++j)
+        load_matrices(b[j], rows + (8 * j + lane % 8) * 128 + ((4 * half + lane / 8) ^ lane % 8) * 16);
+#pragma unroll
+      for (int i = 0; i < 4 * Tile::kTiles; ++i) {
+        const int j = i % Tile::kTiles, which = i / Tile::kTiles;
+        mma<T>(reinterpret_cast<float (&)[4]>(sums[which % 2][4 * j]), weights[4 * half + which], b[j][which / 2 * 2],
+               b[j][which / 2 * 2 + 1]);
+      }
+    }
+  };
+  const auto finish = [&] {
+#if PIPELINE_HOPPER && defined(__CUDA_ARCH_FEAT_SM90_ALL)
+    if constexpr (kWarpsDown >= 4) cute::warpgroup_wait<0>(), pin(sums), cute::tma_store_fence();
+#endif
+    __syncthreads();
+  };
+
+  for (int done = begin, tabulated = -1; done < end;) {
+    const int segment = done / d.steps, first = done % d.steps, last = min(d.steps, first + end - done);
     const int channel = (group * d.segments + segment) * d.segment_channels;
+    fetch_weights(even, done);
     if (const int owner = channel / (g.channels / g.deformable_groups); owner != tabulated) {
       tabulated = owner;
 #pragma unroll 3
@@ -110,87 +186,102 @@ __global__ void __launch_bounds__(256)
       }
       __syncthreads();
     }
-    gather(x + channel, 0);
-    for (int step = 0; step < d.steps; ++step, ++done) {
-      deposit(done % 2);
-      __syncthreads();
-      if (step + 1 < d.steps) gather(x + channel, step + 1);
-      const uint8_t* rows = memory + (done % 2 * kPixels + first_pixel + lane % 8) * 128;
-      const uint4* next = filter + min(done + 1, total_steps - 1) * 256;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int j = 0; j < Tile::kTiles; ++j) {
-          uint32_t b[4];
-          load_matrices(b, rows + j * 1024 + ((4 * half + lane / 8) ^ lane % 8) * 16);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const uint4 w = weights[2 * half + i / 2][i % 2];
-            mma<T>(sums[i % 2][j], {w.x, w.y, w.z, w.w}, b[i / 2 * 2], b[i / 2 * 2 + 1]);
-          }
-        }
-#pragma unroll
-        for (int i = 4 * half; i < 4 * half + 4; ++i) weights[i / 2][i % 2] = __ldg(next + 32 * i);
-      }
+    gather(x + channel, first);
+    deposit(done % 2);
+    if (first + 1 < last) gather(x + channel, first + 1);
+    finish();
+    const auto advance = [&](int step, const Weights& now, Weights& next) {
+      multiply(now, done % 2);
+      if (step + 1 < last) fetch_weights(next, done + 1), deposit((done + 1) % 2);
+      if (step + 2 < last) gather(x + channel, step + 2);
+      finish(), ++done;
+    };
+    for (int step = first; step < last; step += 2) {
+      advance(step, even, odd);
+      if (step + 1 < last) advance(step + 1, odd, even);
     }
   }
 
   // Through shared memory, so that a warp writes neighbouring pixels of one channel.
-  __syncthreads();
-  auto* staged = reinterpret_cast<T(*)[Tile::kOutPitch]>(memory);
+  auto* staged = reinterpret_cast<float (*)[Tile::kOutPitch]>(memory);
+#pragma unroll
+  for (int i = 0; i < 4 * Tile::kTiles; ++i) {
+    const int j = i / 4;
+    const float* pair = &sums[i % 4 / 2][4 * j + i % 2 * 2];
+    store(&staged[first_output + i % 4 * 8 + lane / 4][first_pixel + 8 * j + lane % 4 * 2],
+          Vec<float, 2>{pair[0], pair[1]});
+  }
+  sync_splits(d.splits.value);
   const int outputs = g.out_channels / g.groups, count = min(outputs - int(slice) * Tile::kOutputs, Tile::kOutputs);
   const int first_channel = group * outputs + slice * Tile::kOutputs;
+  constexpr int kAcross = kPixels / 4, kDown = 256 / kAcross;
+  const int pixel = threadIdx.x % kAcross * 4;
+  if (threadIdx.x < kAcross * kDown) {
+    const bool together = g.plane.value % 4 == 0 && uintptr_t(g.out) % 8 == 0;
+    T* to[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int output = first_output + 8 * i + lane / 4;
-    const float bias = g.bias && output < count ? float(g.bias[first_channel + output]) : 0.f;
+    for (int e = 0; e < 4; ++e) to[e] = origin + pixel + e < g.pixels ? g.result(origin + pixel + e) : nullptr;
+#pragma unroll 2
+    for (int output = split * kDown + threadIdx.x / kAcross; output < count; output += kDown * d.splits.value) {
+      auto values = sum_of_splits(&staged[output][pixel], d.splits.value);
+      const float bias = g.bias ? float(g.bias[first_channel + output]) : 0.f;
+      for (float& value : values.at) value += bias;
+      const auto rounded = convert<T>(values);
+      const int64_t offset = (first_channel + output) * g.plane.value;
+      if (together && to[0]) store(to[0] + offset, rounded);
 #pragma unroll
-    for (int j = 0; j < Tile::kTiles; ++j) {
-      const float* pair = &sums[i / 2][j][i % 2 * 2];
-      reinterpret_cast<uint32_t&>(staged[output][first_pixel + 8 * j + lane % 4 * 2]) =
-          pack<T>(pair[0] + bias, pair[1] + bias);
+      for (int e = 0; e < 4; ++e) {
+        if (!together && to[e]) to[e][offset] = rounded[e];
+      }
     }
   }
-  __syncthreads();
-  const auto write = [&](auto width) {
-    constexpr int kWidth = width.value, kAcross = kPixels / kWidth, kDown = 256 / kAcross;
-    const int pixel = threadIdx.x % kAcross * kWidth;
-    if (threadIdx.x >= kAcross * kDown || origin + pixel >= g.pixels) return;
-    T* to = g.result(origin + pixel) + first_channel * g.plane.value;
-#pragma unroll 4
-    for (int output = threadIdx.x / kAcross; output < count; output += kDown) {
-      store(to + output * g.plane.value, load<kWidth>(&staged[output][pixel]));
-    }
-  };
-  g.plane.value % 4 == 0 && uintptr_t(g.out) % 8 == 0 ? write(Int<4>{}) : write(Int<1>{});
+  if (d.splits.value > 1) sync_splits(d.splits.value);  // the others may still be reading this block's sums
 }
 
-// Runs the tile with this index or, if it is negative, the one that should be fastest.
+// A tactic is a tile and, from sm_90 on, a number of splits: 1, 2, 4 or 8.
 template <int... kTiles>
 struct ConvTiles {
   static constexpr int kCount = sizeof...(kTiles);
+  static int tactics() { return compute_major() == 9 && PIPELINE_HOPPER ? 4 * kCount : kCount; }
 
   template <class Tile>
+  static int64_t blocks(const Geometry& g, const Depth& d) {
+    return ceil_div(g.pixels, Tile::kPixels) * g.groups * d.slices.value * d.splits.value;
+  }
+  // An estimate in clock cycles.
+  template <class Tile>
   static double cost(const Geometry& g, const Depth& d) {
-    if (Tile::shared_bytes(g.taps.value) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)) return 1e30;
-    const int64_t blocks = ceil_div(g.pixels, Tile::kPixels) * g.groups * d.slices.value;
-    return ceil_div(blocks, sm_count()) * (400. + Tile::kPixels * (kWarpsDown + 1 + Geometry::kCorners));
+    const int steps = d.segments * d.steps, splits = d.splits.value;
+    if (Tile::shared_bytes(g.taps.value) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) || splits > steps)
+      return kNever;
+    const int waves = ceil_div(blocks<Tile>(g, d), splits > 2 ? sm_count() * 7 / 8 : sm_count());
+    const double step = 300 + 50 * kWarpsDown + Tile::kPixels * (2 + 2 * Geometry::kCorners);
+    return waves *
+           (ceil_div(steps, splits) * step + 3000 + Tile::kPixels * (30 + 4 * kWarpsDown) + (splits > 1) * 1500);
   }
   template <class Tile>
   static void start(const Geometry& g, const Depth& d, const T* x, const uint4* filter, cudaStream_t stream) {
-    const int64_t blocks = ceil_div(g.pixels, Tile::kPixels) * g.groups * d.slices.value;
-    enqueue(tensor_core_kernel<Tile>, {blocks, 256, Tile::shared_bytes(g.taps.value)}, stream, g, d, x, filter);
+    enqueue(tensor_core_kernel<Tile>, {blocks<Tile>(g, d), 256, Tile::shared_bytes(g.taps.value), int(d.splits.value)},
+            stream, g, d, x, filter);
   }
-  static void run(const Geometry& g, const Depth& d, const T* x, const uint4* filter, int index, cudaStream_t stream) {
-    const double costs[] = {cost<ConvTile<kTiles>>(g, d)...};
+  // `index` is that of a tactic, or negative for the cheapest.
+  static void run(const Geometry& g, Depth d, const T* x, const uint4* filter, int index, cudaStream_t stream) {
+    std::vector<double> costs;
+    for (int splits = 1; costs.size() < tactics(); splits *= 2) {
+      d.splits = splits;
+      costs.insert(costs.end(), {cost<ConvTile<kTiles>>(g, d)...});
+    }
+    if (index < 0 || index >= costs.size() || costs[index] == kNever)
+      index = std::min_element(costs.begin(), costs.end()) - costs.begin();
     void (*const starts[])(const Geometry&, const Depth&, const T*, const uint4*,
                            cudaStream_t) = {start<ConvTile<kTiles>>...};
-    if (index < 0 || index >= kCount || costs[index] == 1e30) index = std::min_element(costs, costs + kCount) - costs;
-    starts[index](g, d, x, filter, stream);
+    d.splits = 1 << index / kCount;
+    starts[index % kCount](g, d, x, filter, stream);
   }
+  static constexpr double kNever = 1e30;
 };
 
 using Tiles =
-    std::conditional_t<kWarpsDown == 8, ConvTiles<2, 3, 4, 6, 8, 10, 12>,
+    std::conditional_t<kWarpsDown == 8, ConvTiles<2, 4, 5, 6, 8, 10, 12>,
                        std::conditional_t<kWarpsDown == 4, ConvTiles<1, 2, 4, 6, 8>,
-                                          std::conditional_t<kWarpsDown == 2, ConvTiles<1, 2, 3, 4>, ConvTiles<1, 2>>>>;
+                                          std::conditional_t<kWarpsDown == 2, ConvTiles<1, 2, 4>, ConvTiles<1, 2>>>>;

@@ -84,7 +84,7 @@ struct Plan {
     } else {
       BlasProduct<E> product{
           x.expand(out, call.stream), y.expand(out, call.stream), p.out, p.m, p.n, p.k, x.transposed, !y.transposed};
-      product.alpha = p.alpha, product.matrices = p.matrices;
+      product.alpha = p.alpha, product.matrices = p.matrices, product.candidate = call.tactic;
       product.a_stride = p.stacked_a * p.m * p.k, product.b_stride = p.stacked_b * p.n * p.k;
       call.created<Blas>().run(product, kTf32, scratch, call.stream);
     }
@@ -93,7 +93,7 @@ struct Plan {
 
 std::shared_ptr<void> create() { return std::make_shared<Blas>(); }
 
-int tactics(const Call& call) { return sizeof(Q) == 1 ? 1 + hopper_tiles(Plan<>(call).p) : 0; }
+int tactics(const Call& call) { return sizeof(Q) == 1 ? 1 + hopper_tiles(Plan<>(call).p) : Blas::kCandidates - 1; }
 
 size_t workspace_size(const Call& call) { return Plan<>(call).workspace.used; }
 

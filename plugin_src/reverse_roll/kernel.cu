@@ -1,5 +1,5 @@
 // reverse_roll: windows [B * windows, w * w, C] to a map [B, H * W, C]. With kPartition, its inverse.
-// Both copy whole rows, so they are bound by memory.
+// Both copy whole rows, so they are bound by memory. Padding comes from a row of zeros in the workspace.
 #include "common/copy.cuh"
 #include "common/windows.cuh"
 
@@ -8,9 +8,15 @@ struct Source {
   __device__ int64_t operator()(int64_t row) const { return kPartition ? grid.map_row(row) : grid.window_row(row); }
 };
 
-void launch(const Call& call) {
+size_t workspace_size(const Call& call) {
   const Tensor& x = call.inputs[0];
+  return kPartition && x.rows() != call.outputs[0].rows() ? x.dim(-1) * x.element_size() : 0;
+}
+
+void launch(const Call& call) {
+  const Tensor &x = call.inputs[0], &out = call.outputs[0];
   const Attrs& a = call.attrs;
   const Source source{WindowGrid(a.height, a.width, a.window_size, a.shift_size)};
-  gather_rows(x.data, call.outputs[0].data, x.rows(), x.dim(-1) * x.element_size(), source, call.stream);
+  if (const size_t zeros = workspace_size(call)) check(cudaMemsetAsync(call.workspace, 0, zeros, call.stream));
+  gather_rows(x.data, out.data, out.rows(), x.dim(-1) * x.element_size(), source, call.stream, call.workspace);
 }

@@ -19,6 +19,12 @@ struct Parts {
     int64_t left, width;
     __device__ void next(const Parts& all) { at += left + all.row_bytes - width, left = width; }
   };
+  // With short rows, blocks go through the input in order, so each fetches a later block's share into L2.
+  __device__ auto locator(int64_t first_chunk, int chunks) const {
+    const int64_t ahead = 16 * first_chunk + (4 << 20) + 128 * threadIdx.x;
+    if (row_bytes < 1 << 16 && 8 * threadIdx.x < chunks && ahead < outer * row_bytes) prefetch(in + ahead);
+    return [this](int64_t chunk) { return locate(chunk); };
+  }
   __device__ Chunk<Cursor> locate(int64_t chunk) const {
     const auto [group, inside] = group_chunks.divide(chunk);
     const Part& part = parts[item_at(parts, inside)];

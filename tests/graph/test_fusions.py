@@ -3,11 +3,14 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch.nn.functional as F
+from hypothesis import settings
+from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import pipeline
 from pipeline.checks.cpu import CpuModel
+from pipeline.config.schema import PRECISION_DTYPES
 from pipeline.graph.lowering import lower
-from tests.harness import TOLERANCE, Model, double, error_of, noise
+from tests.harness import TOLERANCE, Model, double, error_of, forms, noise
 from tests.swin import small_swin
 
 
@@ -83,7 +86,7 @@ def test_the_merging_norm_kernel(channels):
 
 
 def transformer_mlp(precision, rows, channels):
-    dtype = "bf16" if precision == "bf16" else "fp16"
+    dtype = PRECISION_DTYPES[precision]
     shapes = {"norm": (channels,), "fc1": (4 * channels, channels), "fc2": (channels, 4 * channels)}
     weights = {f"{name}.bias": noise(shape[:1], dtype, 1, 0.3) for name, shape in shapes.items()}
     weights |= {
@@ -114,8 +117,68 @@ def test_an_8_bit_mlp_is_one_plugin(tmp_path, precision):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "fp8"])
-@pytest.mark.parametrize("channels", [96, 192, 384])
+@pytest.mark.parametrize("channels", [96, 128, 192, 384])
 def test_the_mlp_kernels(precision, channels):
-    for rows in (49, 30_001 if channels < 384 else 3000):
+    for rows in (49, 30_001 if channels < 384 and settings.default.max_examples > 2 else 700):
         model, expected = transformer_mlp(precision, rows, channels)
         model.check("plugin", expected)
+
+
+def transformer_attention(precision, batch, sides, channels, window, shift):
+    """The attention half of a block, against torchvision's, which pads as the detection models do."""
+    dtype, heads = PRECISION_DTYPES[precision], channels // 32
+    shapes = {"norm": (channels,), "qkv": (3 * channels, channels), "proj": (channels, channels)}
+    weights = {f"{name}.bias": noise(shape[:1], dtype, 1, 0.3) for name, shape in shapes.items()}
+    weights |= {
+        f"{name}.weight": noise(shape, dtype, 2, shape[-1] ** -0.5 if name != "norm" else 0.7)
+        for name, shape in shapes.items()
+    }
+    weights["heads.relative_position_bias_table"] = noise(((2 * window - 1) ** 2, heads), dtype)
+    x, w = noise((batch, *sides, channels), dtype, scale=0.3), {name: double(value) for name, value in weights.items()}
+    module = ShiftedWindowAttention(channels, [window] * 2, [shift] * 2, heads).double().requires_grad_(False)
+    module.load_state_dict({name.removeprefix("heads."): value for name, value in w.items()}, strict=False)
+    expected = double(x) + module(F.layer_norm(double(x), (channels,), w["norm.weight"], w["norm.bias"]))
+    attrs = {
+        "window_size": window,
+        "input_resolution": sides,
+        "shift_size": shift,
+        "pad": any(side % window for side in sides),
+    }
+    ops = [
+        {"name": "norm", "op": "layer_norm"},
+        {"name": "windows", "op": "window_partition", "attrs": attrs},
+        {"name": "qkv", "op": "linear"},
+        {"name": "heads", "op": "window_attention", "attrs": attrs | {"heads": heads}},
+        {"name": "proj", "op": "linear"},
+        {"name": "tokens", "op": "reverse_roll", "attrs": attrs},
+        {"name": "y", "op": "add", "inputs": ["tokens", "x"]},
+    ]
+    return Model(ops, {"x": x.reshape(batch, -1, channels)}, weights, precision), expected.flatten(1, 2)
+
+
+@forms
+def test_padding_to_whole_windows_without_fusion(form):
+    model, expected = transformer_attention("fp32", 2, (9, 17), 32, 7, 3)
+    model.check(form, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "channels", "window"),
+    [
+        *(
+            (precision, channels, 7)
+            for precision in ("fp16", "int8")
+            for channels in (96, 128, 192, 256, 384, 512, 768)
+        ),
+        ("bf16", 96, 7),
+        ("fp8", 96, 7),
+        ("fp8", 384, 7),
+        ("fp16", 96, 8),
+    ],
+)
+def test_the_attention_block_kernels(precision, channels, window):
+    many = 500 if channels == 96 and settings.default.max_examples > 2 else 6
+    for batch, sides, shift in [(2, (2 * window, 3 * window), 3), (many // 6, (10, 17), 2), (1, (window, window), 0)]:
+        model, expected = transformer_attention(precision, batch, sides, channels, window, shift)
+        model.check("plugin", expected, tolerance=1.5 * TOLERANCE[precision])

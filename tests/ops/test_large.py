@@ -24,7 +24,9 @@ def run(folder, op, precision, shapes, attrs, weights=None, outputs=1):
     inputs = [torch.empty(shape, dtype=DTYPES[precision], device="cuda").random_(-3, 4) for shape in shapes]
     declared = {f"x{index}": shape for index, shape in enumerate(shapes)}
     model = one_op(op, [noise((1,), precision)] * len(shapes), attrs, weights, precision, outputs, shapes=declared)
-    engine = start_engine(pipeline.compile(model.write(folder, backend="cuda", calibration={})))
+    engine = start_engine(
+        pipeline.compile(model.write(folder, backend="cuda", calibration={}, builder={"tune": False}))
+    )
     results = engine(**dict(zip(declared, inputs, strict=True)))
     return inputs, [torch.from_dlpack(result) for result in results.values()]
 

@@ -1,0 +1,48 @@
+"""Packs weights for the on-chip kernels, in the layout that plugin_src/common/on_chip.cuh describes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pipeline.dtypes import numpy_dtype
+from pipeline.ops.base import Arrays, Site
+from pipeline.ops.quantization import quantize_rows
+
+_PLACES = np.arange(32)
+# The real column at each of 32 places: of a product's results, and of a 16-bit operand; then of an 8-bit operand.
+_ORDER = _PLACES % 8 // 2 * 8 + _PLACES // 8 * 2 + _PLACES % 2
+_ORDER_8_BIT = _PLACES % 16 // 4 * 8 + _PLACES // 16 * 4 + _PLACES % 4
+
+
+def stored(weight: np.ndarray, site: Site) -> np.ndarray:
+    """A weight `[N, K]` in the type that the tensor cores read."""
+    with np.errstate(over="ignore"):
+        return quantize_rows(weight, site.precision)[0] if site.quantized else weight.astype(numpy_dtype(site.dtype))
+
+
+def panels(products: Iterable[np.ndarray]) -> np.ndarray:
+    """The bytes of `stored` matrices, one for each product in the order that the kernel runs them."""
+    return np.concatenate([_swizzled(matrix) for matrix in products])
+
+
+def _swizzled(matrix: np.ndarray) -> np.ndarray:
+    rows, columns = matrix.shape
+    depth_order = _ORDER_8_BIT if matrix.itemsize == 1 else _ORDER
+    ordered = matrix.reshape(-1, 32, columns // 32, 32)[:, _ORDER][..., depth_order].reshape(rows, columns)
+    size = columns * matrix.itemsize
+    depth = 192 if size % 192 == 0 else 128 if size % 128 == 0 else size
+    width = next(width for width in (128, 64, 32) if depth % width == 0)
+    boxes = np.ascontiguousarray(ordered).view(np.uint8).reshape(rows, -1, width // 16, 16).swapaxes(0, 1)
+    row = np.arange(rows)[:, None]
+    return boxes[:, row, np.arange(width // 16) ^ (row * width // 128 % (width // 16))].ravel()
+
+
+def vectors(arrays: Arrays, site: Site, norm: str, layers: Iterable[str]) -> np.ndarray:
+    """The norm's weight and bias, then each layer's bias and, in 8 bits, scales. The names are prefixes of slots."""
+    parts = [arrays[f"{norm}weight"]]
+    for prefix in (norm, *layers):
+        weight = arrays[f"{prefix}weight"]
+        parts.append(arrays.get(f"{prefix}bias", np.zeros(len(weight))))
+        if site.quantized and prefix != norm:
+            parts.append(quantize_rows(weight, site.precision)[1])
+    return np.concatenate(parts)
