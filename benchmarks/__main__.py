@@ -29,20 +29,26 @@ def main(
         raise typer.Exit(MachineError.exit_code)
     import torch
 
-    from benchmarks import ops, swin
+    from benchmarks import host, ops, swin
 
     patterns = [form for word in only.replace(",", " ").split() or ["*"] for form in (word, f"{word}[/-]*")]
 
     def chosen(cases: Iterable[T]) -> list[T]:
         return [case for case in cases if any(fnmatch.fnmatch(str(case), pattern) for pattern in patterns)]
 
-    models, kernels = chosen(swin.CASES), chosen(ops.CASES)
-    if not models and not kernels:
-        raise typer.BadParameter(f"'{only}' matches none of {', '.join(map(str, [*swin.CASES, *ops.CASES]))}")
+    models, kernels, calls = chosen(swin.CASES), chosen(ops.CASES), chosen(host.CASES)
+    if not (models or kernels or calls):
+        raise typer.BadParameter(
+            f"'{only}' matches none of {', '.join(map(str, [*swin.CASES, *ops.CASES, *host.CASES]))}"
+        )
     results = []
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for result in itertools.chain(ops.run(kernels, Path(scratch)), swin.run(models, Path(scratch), weights)):
+        for result in itertools.chain(
+            ops.run(kernels, Path(scratch)),
+            host.run(calls, Path(scratch), weights),
+            swin.run(models, Path(scratch), weights),
+        ):
             results.append(result)
             rows = [asdict(result) | {"speedup": result.speedup} for result in results]
             write_json(out, {"device": gpu.name, "backend": "cuda", "torch": torch.__version__, "results": rows})

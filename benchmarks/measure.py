@@ -35,6 +35,17 @@ def engine_timer(engine: Engine, inputs: Mapping[str, Any]) -> Timer:
     return lambda: engine.time(inputs, WARMUP, RUNS).milliseconds
 
 
+def kernels_timer(engine: Engine, inputs: Mapping[str, Any]) -> Timer:
+    """Runs the network several times in one graph. Like `profiler_timer`, that leaves out the cost of starting it."""
+
+    def time() -> list[float]:
+        with engine.prepared(inputs) as (program, pointers, scratch, stream):
+            graph = stream.capture(lambda: [program.enqueue(pointers, scratch, stream) for _ in range(WARMUP)])  # type: ignore[func-returns-value]
+            return [milliseconds / WARMUP for milliseconds in stream.time(lambda: stream.launch(graph), 1, 5)]
+
+    return time
+
+
 def stream_timer(function: Callable[[], object]) -> Timer:
     def time() -> list[float]:
         events = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS + 1)]
@@ -62,7 +73,7 @@ def graph_timer(function: Callable[[], object]) -> Timer:
     return stream_timer(lambda _owns_the_tensors=function: graph.replay())  # type: ignore[misc]
 
 
-def kernel_timer(function: Callable[[], object]) -> Timer:
+def profiler_timer(function: Callable[[], object]) -> Timer:
     """The sum of a function's kernel times, from the profiler, for one that a CUDA graph does not capture whole."""
 
     def time() -> list[float]:

@@ -19,8 +19,9 @@ from benchmarks.measure import (
     checked,
     engine_timer,
     graph_timer,
-    kernel_timer,
+    kernels_timer,
     medians,
+    profiler_timer,
     relative_error,
     stream_timer,
 )
@@ -72,7 +73,7 @@ def deformable_conv(
     weight = _values(outputs or channels, channels, 3, 3) / 32
     peer = functools.partial(deform_conv2d, stride=stride, padding=1)
     expected = peer(x.double(), offset.double(), weight.double(), mask=mask.double())
-    timers = {"torchvision's kernels": kernel_timer(lambda: peer(x, offset, weight, mask=mask))}
+    timers = {"torchvision's kernels": profiler_timer(lambda: peer(x, offset, weight, mask=mask))}
     attrs = {"paddings": 1, "strides": stride, "deformable_groups": sets}
     return Setup("deformable_conv", attrs, [x, offset, mask], [expected], 2e-3, timers, {"y.filter": weight})
 
@@ -173,5 +174,6 @@ def run(cases: Sequence[Case], scratch: Path) -> Iterator[Result]:
             checked(relative_error(*pair), setup.limit, case.name)
             for pair in zip(engine(**inputs).values(), setup.expected, strict=True)
         )
-        times = medians({"ours": engine_timer(engine, inputs), **setup.peers})
+        timer = kernels_timer if setup.op == "deformable_conv" else engine_timer
+        times = medians({"ours": timer(engine, inputs), **setup.peers})
         yield from (Result(case.name, times["ours"], peer, times[peer], error) for peer in setup.peers)

@@ -15,7 +15,7 @@ from pipeline.compiler.units import PLUGIN_SRC, Unit
 from pipeline.errors import InputError, MachineError, PipelineError
 
 INSTALL = "pip install 'cuda-toolkit[nvcc,cccl]==13.0.*'"
-_FLAGS = ["-std=c++17", "-O3", "-shared", "-lineinfo", "--expt-relaxed-constexpr", "-diag-suppress=177"]
+_FLAGS = ["-std=c++17", "-O3", "-shared", "-lineinfo", "--expt-relaxed-constexpr", "-diag-suppress=128,177"]
 _HOST_FLAGS = ["-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--exclude-libs=ALL"]
 
 

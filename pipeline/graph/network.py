@@ -40,6 +40,11 @@ class Node:
     thresholds: Mapping[str, float] = field(default_factory=dict)
 
     @property
+    def kind(self) -> str:
+        """What it is in reports: its op or, if it is fused, its kernel."""
+        return str(self.kernel.source) if self.parts and self.kernel else self.op.op
+
+    @property
     def slots(self) -> list[str]:
         """Every slot of the op, filled or not."""
         given = [slot for slot in self.inputs if slot not in self.op.weights]

@@ -50,17 +50,31 @@ def latency_table(profile: Mapping[str, Any]) -> Table:
     return Table(title, ["shape", "median ms", "p99 ms", "samples/s", "memory MiB"], rows)
 
 
+def _floors(op: Mapping[str, Any]) -> list[str]:
+    if "memory_floor_ms" not in op:
+        return ["-"] * 3
+    floors = op["memory_floor_ms"], op["arithmetic_floor_ms"]
+    return [*(f"{1000 * floor:.1f}" for floor in floors), f"{op['ms'] / max(floors):.1f}x"]
+
+
 def op_table(profile: Mapping[str, Any], limit: int | None = None) -> Table:
     total = sum(op["ms"] for op in profile["ops"]) or 1
     ops = sorted(profile["ops"], key=lambda op: -op["ms"])[:limit] if limit else profile["ops"]
     rows = [
-        [op["name"], op.get("op", ""), op.get("precision", ""), f"{1000 * op['ms']:.1f}", f"{op['ms'] / total:.1%}"]
+        [
+            op["name"],
+            op.get("op", ""),
+            op.get("precision", ""),
+            f"{1000 * op['ms']:.1f}",
+            f"{op['ms'] / total:.1%}",
+            *_floors(op),
+        ]
         for op in ops
     ]
     title = f"The slowest {len(ops)} of {len(profile['ops'])} ops" if len(ops) < len(profile["ops"]) else "Time per op"
     return Table(
         _shape(f"{title}: {profile['backend']}", profile["ops_dims"]),
-        ["name", "op", "precision", "µs", "share"],
+        ["name", "op", "precision", "µs", "share", "memory floor", "arithmetic floor", "over floor"],
         rows,
         3,
     )

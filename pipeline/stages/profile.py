@@ -8,6 +8,7 @@ from pipeline.config.schema import EIGHT_BIT
 from pipeline.dims import evaluate
 from pipeline.files import digest
 from pipeline.graph.precision import raisable, with_precisions
+from pipeline.report.floors import Floors
 from pipeline.report.progress import progress
 from pipeline.runtime.bundle import Bundle
 from pipeline.runtime.engine import Engine
@@ -33,7 +34,7 @@ def profile_bundle(compiled: Compiled, bundle: Bundle) -> dict[str, Any]:
     cases, typical = list(network.domain.cases()), next(network.domain.cases(["opt"]))
     first_input = next(iter(network.inputs.values()))
     nodes = {node.name: node for node in network.nodes}
-    twin = _fp16_twin(compiled)
+    twin, floors = _fp16_twin(compiled), Floors(engine.gpu)
     shapes, ops = [], []
     with progress("profiling", len(cases)) as advance:
         for case in cases:
@@ -58,8 +59,10 @@ def profile_bundle(compiled: Compiled, bundle: Bundle) -> dict[str, Any]:
                 )
             for name, milliseconds in timing.ops.items():
                 node = nodes.get(name)
-                about = {"op": node.op.op, "precision": node.precision, "covers": list(node.covers)} if node else {}
-                ops.append({"name": name, "ms": milliseconds, **about})
+                about = {"op": node.kind, "precision": node.precision, "covers": list(node.covers)} if node else {}
+                ops.append(
+                    {"name": name, "ms": milliseconds, **about, **(floors.of(network, node, case.dims) if node else {})}
+                )
             advance()
     return {
         "backend": compiled.backend,

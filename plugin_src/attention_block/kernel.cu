@@ -21,7 +21,7 @@ struct Plan : HalfBlock<Q> {
   auto first() const { return layer<kPlain>(0, operand, scales, qkv, 3 * kChannels, kChannels); }
   auto second() const { return layer<kWithResidual>(1, operand, scales, out, kChannels, kChannels, x); }
 
-  explicit Plan(const Call& call) : HalfBlock(call, windows_of(call).count >= kChannels * kChannels / 2400) {
+  explicit Plan(const Call& call) : HalfBlock(call, kChannels <= 128 || windows_of(call).count >= kChannels / 8) {
     operand = reinterpret_cast<E*>(mixed = workspace.take<T>(rows * kChannels));
     if (whole) return;
     qkv = workspace.take<T>(3 * rows * kChannels);
@@ -40,20 +40,20 @@ struct Plan : HalfBlock<Q> {
     }
 #endif
     normalize(operand, scales);
-    gemm(first(), tactic, call.created<Blas>(), scratch, call.stream);
+    const int next = multiply(first(), 4, scratch);
     // A token of the padding is zero after the norm, so its q, k and v are the bias.
     const WindowAttention<T, kWindow, kHeadDim, true> attention{
         qkv, in[4].as<T>(), bias, mixed, windows, kChannels / kHeadDim, call.attrs.scale};
     attention.run(true, call.stream);
     if constexpr (sizeof(E) == 1)
       quantize_rows(Unquantized<T>{mixed, 1, rows, kChannels}, operand, scales, rows, kChannels, call.stream);
-    gemm(second(), tactic, call.created<Blas>(), scratch, call.stream);
+    multiply(second(), next, scratch);
   }
 };
 
 int tactics(const Call& call) {
   const int tiles = hopper_tiles(Plan<>(call).second());
-  return tiles ? 3 + tiles : 1;
+  return tiles ? 3 + 2 * tiles : 1;
 }
 
 size_t workspace_size(const Call& call) { return Plan<>(call).workspace.used; }

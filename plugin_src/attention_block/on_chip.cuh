@@ -1,4 +1,5 @@
 // The whole attention half of a block in one launch. A warpgroup takes a window of 49 or 64 tokens, with heads of 32.
+// When windows are too few to fill the GPU, two warpgroups share one, and take its heads in turn.
 //
 // For each head it makes q, k and v, keeps q in registers, passes k and v through shared memory, and parks the head's
 // result there until the projection. Bound by the tensor cores in wide stages, and by the softmax in narrow ones.
@@ -21,6 +22,8 @@ struct Attention : Arguments<T> {
   using Warp = WarpAttention<T, kWindow>;
   static constexpr int kChannels = kChannels_, kHeads = kChannels / 32, kPiece = kChannels % 96 == 0 ? 96 : 64;
   static constexpr int kGroups = kChannels <= 192 ? 3 : 2;
+  static constexpr bool kPairs = kGroups == 2;
+  static constexpr int kPanelsEach = kChannels * sizeof(E) / panel_depth(kChannels * sizeof(E));
   using Qkv = Layer<E, 3 * kChannels>;
   using Projection = Layer<E, kChannels>;
   static constexpr int kFloats = 2 * kChannels + Qkv::kFloats + Projection::kFloats;
@@ -51,15 +54,18 @@ struct Attention : Arguments<T> {
   __device__ Warp prepare() const { return Warp(threadIdx.x % 128 / 32, windows.shift); }
 
   template <class Weights>
-  __device__ void run(int item, Weights& weights, const float* vectors, Own& own, int group,
-                      const Warp& attention) const {
+  __device__ void run(int item, Weights& weights, const Warp& attention) const {
+    const float* vectors = weights.shared.vectors;
+    const int group = weights.group, first = weights.paired ? group : 0, step = weights.paired ? 2 : 1;
+    Own& own = weights.shared.own[group];
+    auto& parked = weights.shared.own[group - first].mixed;
     const int thread = threadIdx.x % 128, warp = thread / 32, lane = thread % 32;
     const Qkv qkv{vectors + 2 * kChannels};
     {
       const auto place = windows.place(item);
       const auto normed = normalized<E, kChannels, true>(this->x, rows(item), vectors, this->epsilon);
 #pragma unroll 1
-      for (int head = 0; head < kHeads; ++head) {
+      for (int head = first; head < kHeads; head += step) {
         typename Wgmma<E, 96>::Sum sums[48];
         weights.multiply(sums, normed);
         Rows<T, 32> parts[3];
@@ -93,19 +99,20 @@ struct Attention : Arguments<T> {
           Vec<float, 8> values;
 #pragma unroll
           for (int i = 0; i < 8; ++i) values[i] = mixed[sum_index(0, half, i)] * (half ? inverse.y : inverse.x);
-          own.mixed[head][half][thread] = convert<T>(values);
+          parked[head][half][thread] = convert<T>(values);
         }
       }
     }
 
+    if (weights.paired) sync_threads(7, 256);
     Rows<T, kChannels> all;
 #pragma unroll
-    for (int i = 0; i < 2 * kHeads; ++i) all[i / 2][i % 2] = own.mixed[i / 2][i % 2][thread];
+    for (int i = 0; i < 2 * kHeads; ++i) all[i / 2][i % 2] = parked[i / 2][i % 2][thread];
     const Operand<E, kChannels> mixed(all);
     const Projection projection{qkv.vectors + Qkv::kFloats};
     const RowPair pair = rows(item);
 #pragma unroll 1
-    for (int piece = 0; piece < kChannels; piece += kPiece) {
+    for (int piece = first * kPiece; piece < kChannels; piece += step * kPiece) {
       Rows<T, kPiece> residual;
       pair.read<kChannels, kPiece>(residual, this->x, piece);
       typename Wgmma<E, kPiece>::Sum sums[kPiece / 2];

@@ -1,8 +1,9 @@
 // Copies that rearrange runs of bytes. Bound by memory: whatever the runs' alignment, a thread writes 16 aligned bytes.
 //
-// A `Layout` says where each 16-byte chunk goes, and gives a cursor over the runs that it comes from:
-//   auto locator(int64_t first_chunk, int chunks) const;  // for a block: a function from a chunk to its Chunk<Cursor>
-//   struct Cursor { const uint8_t* at; int64_t left; void next(const Layout&); };
+// A `Layout` says where each 16-byte chunk of a block goes, and gives a cursor over the runs that it comes from:
+//   int64_t plan(int block_bytes);         // returns the number of blocks
+//   auto locator(int block_bytes) const;   // a function from a chunk's first byte in the block to its Chunk<Cursor>
+//   struct Cursor { const uint8_t* at; int left; void next(const Layout&); };
 #pragma once
 
 #include "common/device.cuh"
@@ -12,8 +13,39 @@ namespace pipeline {
 template <class Cursor>
 struct Chunk {
   uint8_t* to;
-  int bytes;  // 16, fewer at the end of a tensor, or none past it
+  int bytes;  // left to write from here on
   Cursor from;
+};
+
+// Inside a block, sizes are capped at this, so that a thread's arithmetic is 32-bit.
+constexpr int64_t kLongRun = 1 << 20;
+
+struct RunLength {
+  Div64 whole;
+  Div32 capped;
+  RunLength(int64_t bytes = 1) : whole(bytes), capped(std::min<int64_t>(bytes, +kLongRun)) {}
+};
+
+// A block's piece, from `position` up to `end` at most, of a sequence of equal runs.
+struct Runs {
+  Div32 length;
+  int64_t first, skipped;  // the first run, and its bytes before the piece
+  int first_left, bytes;
+
+  __device__ Runs(const RunLength& run, int64_t position, int64_t end) : length(run.capped) {
+    first = run.whole.quotient(position), skipped = position - first * run.whole.value;
+    first_left = min(int64_t(run.whole.value) - skipped, kLongRun), bytes = min(end - position, kLongRun);
+  }
+  struct Place {
+    int run;  // counted from the first
+    int64_t column;
+    int left;
+  };
+  __device__ Place locate(int byte) const {
+    const auto [later, column] = length.divide(byte - first_left);
+    return byte < first_left ? Place{0, skipped + byte, first_left - byte}
+                             : Place{int(later) + 1, column, int(length.value - column)};
+  }
 };
 
 // Every run starts and ends on 16 bytes.
@@ -31,25 +63,27 @@ struct AlignedReader {
 // Every run has 16 bytes or more, so a chunk spans at most two. It reads the aligned words that hold them, and shifts.
 struct ShiftingReader {
   static constexpr int kChunks = 2;
-  uint32_t words[2][5];
+  uint32_t words[2][5] = {};
   int skew[2], split;
 
-  // Reads the words that hold bytes `begin` to `end` of the 16 at `at`.
-  __device__ void read(int run, const uint8_t* at, int begin, int end) {
-    skew[run] = uintptr_t(at) % 4;
+  // Reads the words that hold the bytes before the split, or those from it on, of the 16 at `at`.
+  template <int kRun>
+  __device__ void read(const uint8_t* at) {
+    skew[kRun] = uint32_t(uintptr_t(at)) % 4;
+    const uint32_t* first = reinterpret_cast<const uint32_t*>(at - skew[kRun]);
+    const int edge = split + skew[kRun];
 #pragma unroll
     for (int i = 0; i < 5; ++i) {
-      const int first = 4 * i - skew[run];
-      words[run][i] = first + 4 > begin && first < end ? *reinterpret_cast<const uint32_t*>(at + first) : 0;
+      if (kRun == 0 ? i == 0 || 4 * i < edge : 4 * i + 4 > edge && (i < 4 || skew[1])) words[kRun][i] = first[i];
     }
   }
   template <class Cursor, class Layout>
   __device__ void start(Cursor from, const Layout& layout) {
-    split = min(from.left, int64_t(16));
-    read(0, from.at, 0, split);
+    split = min(from.left, 16);
+    read<0>(from.at);
     if (split == 16) return;
     from.next(layout);
-    read(1, from.at - split, split, 16);
+    read<1>(from.at - split);
   }
   __device__ uint4 finish() const {
     uint32_t out[4];
@@ -85,22 +119,20 @@ struct UnitReader {
 };
 
 template <class Reader, class Layout>
-__global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layout layout, int64_t chunks) {
+__global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layout layout) {
   Reader readers[Reader::kChunks];
   uint4* targets[Reader::kChunks] = {};
-  const auto locate = layout.locator(blockIdx.x * int64_t(256 * Reader::kChunks), 256 * Reader::kChunks);
+  const auto locate = layout.locator(4096 * Reader::kChunks);
   wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < Reader::kChunks; ++i) {
-    const int64_t index = (blockIdx.x * int64_t(Reader::kChunks) + i) * 256 + threadIdx.x;
-    if (index >= chunks) continue;
-    auto [to, bytes, from] = locate(index);
-    if (bytes == 16 && (std::is_same_v<Reader, AlignedReader> || uintptr_t(to) % 16 == 0)) {
+    auto [to, bytes, from] = locate(16 * (256 * i + threadIdx.x));
+    if (bytes >= 16 && (std::is_same_v<Reader, AlignedReader> || uintptr_t(to) % 16 == 0)) {
       readers[i].start(from, layout);
       targets[i] = reinterpret_cast<uint4*>(to);
     } else if constexpr (!std::is_same_v<Reader, AlignedReader>) {
 #pragma unroll 1
-      for (int byte = 0; byte < bytes; ++byte, --from.left) {
+      for (int byte = 0; byte < min(bytes, 16); ++byte, --from.left) {
         if (from.left == 0) from.next(layout);
         to[byte] = *from.at++;
       }
@@ -114,10 +146,11 @@ __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layou
 
 // `bits` is the OR of every pointer and run length.
 template <class Layout>
-void copy_runs(const Layout& layout, int64_t chunks, uintptr_t bits, int64_t shortest_run, cudaStream_t stream) {
+void copy_runs(Layout layout, uintptr_t bits, int64_t shortest_run, cudaStream_t stream) {
   const auto start = [&](auto reader) {
     using Reader = decltype(reader);
-    enqueue(copy_kernel<Reader, Layout>, {ceil_div(chunks, 256 * Reader::kChunks), 256}, stream, layout, chunks);
+    const int64_t blocks = layout.plan(4096 * Reader::kChunks);
+    enqueue(copy_kernel<Reader, Layout>, {blocks, 256}, stream, layout);
   };
   bits % 16 == 0       ? start(AlignedReader{})
   : bits % 4 == 0      ? start(UnitReader<uint32_t>{})
@@ -126,41 +159,42 @@ void copy_runs(const Layout& layout, int64_t chunks, uintptr_t bits, int64_t sho
                        : start(UnitReader<uint8_t>{});
 }
 
-__device__ inline int chunk_bytes(int64_t left) { return max(min(left, int64_t(16)), int64_t(0)); }
-
 template <class Source>
 struct GatheredRows {
   const uint8_t *in, *zeros;
   uint8_t* out;
   int64_t bytes;
-  Div64 length;
+  RunLength length;
   Source source;
 
   __device__ const uint8_t* start(int64_t row) const {
     const int64_t from = source(row);
-    return from < 0 ? zeros : in + from * length.value;
+    return from < 0 ? zeros : in + from * length.whole.value;
   }
   struct Cursor {
     const uint8_t* at;
-    int64_t left, row;
-    const uint8_t* const* tabled;
-    __device__ void next(const GatheredRows& rows) {
-      at = tabled ? *++tabled : rows.start(++row), left = rows.length.value;
-    }
+    int left;
+    const uint8_t* const* entry;
+    __device__ void next(const GatheredRows& rows) { at = *++entry, left = rows.length.capped.value; }
   };
-  // A block works out where its rows come from once, if they are few enough.
-  __device__ auto locator(int64_t first_chunk, int chunks) const {
-    __shared__ const uint8_t* table[256];
-    const int64_t first = length.quotient(16 * first_chunk),
-                  last = length.quotient(min(16 * (first_chunk + chunks), bytes) - 1);
-    const bool tabled = last - first < 256;
-    if (tabled && first + threadIdx.x <= last) table[threadIdx.x] = start(first + threadIdx.x);
+
+  // A block first works out where its rows come from. With very short rows it takes fewer bytes, so that they fit.
+  static constexpr int kRows = 1024;
+  __host__ __device__ int span(int block_bytes) const {
+    return length.capped.value >= block_bytes / kRows ? block_bytes : length.capped.value * kRows;
+  }
+  int64_t plan(int block_bytes) const { return ceil_div(bytes, span(block_bytes)); }
+  __device__ auto locator(int block_bytes) const {
+    __shared__ const uint8_t* table[kRows + 1];
+    const int64_t position = blockIdx.x * int64_t(span(block_bytes));
+    const Runs runs(length, position, min(position + span(block_bytes), bytes));
+    const int last = runs.locate(runs.bytes - 1).run;
+    for (int run = threadIdx.x; run <= last; run += 256) table[run] = start(runs.first + run);
     __syncthreads();
-    return [this, first, tabled](int64_t chunk) -> Chunk<Cursor> {
-      const auto [row, column] = length.divide(16 * chunk);
-      const uint8_t* const* entry = tabled ? table + int(row - first) : nullptr;
-      const Cursor from{(tabled ? *entry : start(row)) + column, int64_t(length.value - column), int64_t(row), entry};
-      return {out + 16 * chunk, chunk_bytes(bytes - 16 * chunk), from};
+    return [=, to = out + position](int byte) -> Chunk<Cursor> {
+      const auto [run, column, left] = runs.locate(byte);
+      const uint8_t* const* entry = table + min(run, last);
+      return {to + byte, runs.bytes - byte, {*entry + column, left, entry}};
     };
   }
 };
@@ -175,7 +209,7 @@ void gather_rows(const void* in, void* out, int64_t rows, int64_t row_bytes, Sou
                                     rows * row_bytes,
                                     row_bytes,
                                     source};
-  copy_runs(layout, ceil_div(layout.bytes, 16), uintptr_t(in) | uintptr_t(out) | row_bytes, row_bytes, stream);
+  copy_runs(layout, uintptr_t(in) | uintptr_t(out) | row_bytes, row_bytes, stream);
 }
 
 // The last of `items` whose `start` is at or before `position`.

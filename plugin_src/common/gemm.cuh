@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(256) rescale_kernel(const __grid_constant__ P 
   const auto [offset, first] = pitch.divide(index);
   const auto [matrix, row] = m.divide(first_row + offset);
   const auto values = load<4>(sums + index);
-  const float row_scale = p.row_scale(matrix, row);
+  const float row_scale = p.alpha * p.row_scale(matrix, row);
 #pragma unroll
   for (int e = 0; e < 4; ++e) {
     const int64_t n = first + e, at = (first_row + offset) * p.n + n;

@@ -3,7 +3,7 @@
 // Inputs: x; the norm's weight and bias; for each linear layer its weight, bias and, in 8 bits, scales; then, if
 // kOnChip, the panels and vectors of on_chip.cuh.
 // Tactic 1 launches op by op with cuBLASLt, 2 op by op with the Hopper product, and 3 is the one on-chip kernel.
-// Those after it are like 2, with a fixed tile.
+// Those after it are like 2, with a fixed tile for the first product and then for the second.
 #pragma once
 
 #include "common/gemm.cuh"
@@ -22,7 +22,7 @@ struct HalfBlock {
   T* out;
   int64_t rows;
   Workspace workspace;
-  int tactic;  // of the products
+  int tactic;  // of a product whose tile is not fixed
   bool whole;  // whether the on-chip kernel runs
 
   // On chip a warpgroup works through all the weights alone, so it pays only once there are `enough` items.
@@ -33,7 +33,7 @@ struct HalfBlock {
         out(call.outputs[0].as<T>()),
         rows(in[0].rows()),
         workspace(call.workspace),
-        tactic(call.tactic > 3 ? call.tactic - 2 : call.tactic == 1),
+        tactic(call.tactic == 1),
         whole(PIPELINE_HOPPER && kOnChip && compute_major() == 9 &&
               (call.tactic == 3 || (call.tactic == 0 && enough))) {}
 
@@ -43,6 +43,14 @@ struct HalfBlock {
     const Tensor* operands = in + 3 + 3 * index;
     return {from,   operands[0].as<E>(),    to, rows, n, k, operands[1].as<T>(), residual, true,
             scales, operands[2].as<float>()};
+  }
+
+  // Runs the product that has the tactics from `first` on, and returns where the next one's start.
+  template <class P>
+  int multiply(const P& p, int first, void* scratch) const {
+    const int tiles = hopper_tiles(p), tile = call.tactic - first;
+    gemm(p, tile >= 0 && tile < tiles ? 2 + tile : tactic, call.created<Blas>(), scratch, call.stream);
+    return first + tiles;
   }
 
   void normalize(E* to, float* scales) const {

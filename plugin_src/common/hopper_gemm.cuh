@@ -1,9 +1,9 @@
 // out = activation(a * b^T * scales + bias) + residual, on Hopper. a is [M, K], b is [N, K] and out is [M, N].
 //
-// A persistent kernel: one thread feeds a ring of 128-byte-deep tiles by TMA, and two warpgroups consume it with
-// wgmma. They either take tiles in turn, so that one's epilogue hides behind the other's product, or share each tile,
-// which finishes sooner when a block has only one. Results leave through shared memory and TMA.
-// Deep products are bound by the tensor cores, shallow ones by memory, and small ones by latency.
+// A persistent kernel: one thread feeds a ring of 128-byte-deep tiles by TMA, and warpgroups consume it with
+// wgmma. Either two take tiles in turn, so that one's epilogue hides behind the other's product, or two or three share
+// each tile, which finishes sooner when a block has only one. Results leave through shared memory and TMA. Deep
+// products are bound by the tensor cores, shallow ones by memory, and small ones by latency.
 #pragma once
 
 #include <cmath>
@@ -13,12 +13,12 @@
 
 namespace pipeline::hopper {
 
-template <int kSlabs_, int kN_, bool kShared_>
+template <int kSlabs_, int kN_, bool kShared_, int kGroups_ = 2>
 struct Tile {
   static constexpr int kSlabs = kSlabs_;  // of 64 rows, for each warpgroup
-  static constexpr int kN = kN_;
+  static constexpr int kN = kN_, kGroups = kGroups_;
   static constexpr bool kShared = kShared_;
-  static constexpr int kRows = 64 * kSlabs, kM = kShared ? 2 * kRows : kRows;
+  static constexpr int kRows = 64 * kSlabs, kM = kShared ? kGroups * kRows : kRows;
 };
 
 template <class Tile, class Out>
@@ -26,14 +26,15 @@ struct Storage {
   static constexpr int kStageBytes = (Tile::kM + Tile::kN) * 128;
   static constexpr int kOutBytes = Tile::kRows * Tile::kN * sizeof(Out);
   static constexpr int kOutWidth = swizzle_width(Tile::kN * sizeof(Out));
-  static constexpr int kStages = std::min<int>(12, (kHopperShared - 2 * kOutBytes - 16 * Tile::kN - 256) / kStageBytes);
+  static constexpr int kStages =
+      std::min<int>(12, (kHopperShared - Tile::kGroups * (kOutBytes + 8 * Tile::kN) - 256) / kStageBytes);
 
   struct {
     uint8_t a[Tile::kM * 128], b[Tile::kN * 128];
   } stages[kStages];
-  uint8_t out[2][kOutBytes];
-  float bias[2][Tile::kN], scale[2][Tile::kN];
-  Barrier full[kStages], empty[kStages], residual[2];
+  uint8_t out[Tile::kGroups][kOutBytes];
+  float bias[Tile::kGroups][Tile::kN], scale[Tile::kGroups][Tile::kN];
+  Barrier full[kStages], empty[kStages], residual[Tile::kGroups];
 };
 
 struct Schedule {
@@ -108,11 +109,13 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
                  row, place.matrix);
       }
     }
-    float bias[kColumnsEach], scale[kColumnsEach], row_scale[Tile::kSlabs][2];
+    // Nothing uses these before the product is done, so that it does not wait for them.
+    typename P::Real bias[kColumnsEach] = {};
+    float scale[kColumnsEach], row_scale[Tile::kSlabs][2];
 #pragma unroll
     for (int i = 0; i < kColumnsEach; ++i) {
       const int n = min(column + thread + 128 * i, int(p.n) - 1);
-      bias[i] = p.bias ? float(p.bias[n]) : 0.f;
+      if (p.bias) bias[i] = p.bias[n];
       if constexpr (P::kScaled) scale[i] = p.column_scale(place.matrix, n);
     }
     if constexpr (P::kScaled) {
@@ -167,8 +170,8 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
 #pragma unroll
     for (int i = 0; i < kColumnsEach; ++i) {
       if (thread + 128 * i >= Tile::kN) break;
-      shared.bias[group][thread + 128 * i] = bias[i];
-      if constexpr (P::kScaled) shared.scale[group][thread + 128 * i] = scale[i];
+      shared.bias[group][thread + 128 * i] = float(bias[i]);
+      if constexpr (P::kScaled) shared.scale[group][thread + 128 * i] = p.alpha * scale[i];
     }
     if (!P::kResidual && thread == 0) cute::tma_store_wait<0>();
     sync_threads(kOwn + group, 128);
@@ -239,7 +242,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
 }
 
 template <class Tile, class P>
-__global__ void __launch_bounds__(384, 1)
+__global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
     gemm_kernel(const __grid_constant__ CUtensorMap a, const __grid_constant__ CUtensorMap b,
                 const __grid_constant__ CUtensorMap out, const __grid_constant__ CUtensorMap residual,
                 const __grid_constant__ P p, const __grid_constant__ Schedule schedule) {
@@ -249,8 +252,8 @@ __global__ void __launch_bounds__(384, 1)
   Store& shared = *reinterpret_cast<Store*>(memory);
   if (threadIdx.x < Store::kStages) {
     shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(Tile::kShared ? 8 : 4);
-    if (threadIdx.x < 2) shared.residual[threadIdx.x].init(1);
+    shared.empty[threadIdx.x].init(Tile::kShared ? 4 * Tile::kGroups : 4);
+    if (threadIdx.x < Tile::kGroups) shared.residual[threadIdx.x].init(1);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     for (const CUtensorMap* map : {&b, &a, &out, &residual}) cute::prefetch_tma_descriptor(map);
@@ -258,10 +261,10 @@ __global__ void __launch_bounds__(384, 1)
   __syncthreads();
   const int group = warpgroup_index();
   if (group == 0) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<Tile::kGroups == 2 ? 40 : 32>();
     if (threadIdx.x == 0) produce<Tile, typename P::In>(shared, a, b, schedule, p.constant_b, p.stacked_a, p.stacked_b);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<Tile::kGroups == 2 ? 232 : 160>();
     consume<Tile>(shared, out, residual, p, schedule, group - 1);
   }
 #endif
@@ -270,7 +273,7 @@ __global__ void __launch_bounds__(384, 1)
 template <class Tile, class P>
 void run(const P& p, cudaStream_t stream) {
   using Store = Storage<Tile, typename P::Out>;
-  static_assert(Store::kStages >= 2 && sizeof(Store) <= kHopperShared);
+  static_assert(Store::kStages >= Tile::kGroups && sizeof(Store) <= kHopperShared);
   const int64_t rows = ceil_div(p.m, Tile::kM), columns = ceil_div(p.n, Tile::kN);
   const int64_t tiles = p.matrices * rows * columns, panel = columns <= 24 ? columns : 12;
   require(tiles < INT32_MAX / 2, "the product has too many tiles");
@@ -279,8 +282,8 @@ void run(const P& p, cudaStream_t stream) {
   const auto result = [&](auto* data) {
     return tensor_map(data, p.matrices, p.m, p.n, p.n, Tile::kRows, Store::kOutWidth);
   };
-  enqueue(gemm_kernel<Tile, P>, {std::min<int64_t>(tiles, sm_count()), 384, sizeof(Store)}, stream,
-          tensor_map(p.a, p.stacked_a ? p.matrices : 1, p.m, p.k, p.k, Tile::kM, 128),
+  enqueue(gemm_kernel<Tile, P>, {std::min<int64_t>(tiles, sm_count()), 128 * (Tile::kGroups + 1), sizeof(Store)},
+          stream, tensor_map(p.a, p.stacked_a ? p.matrices : 1, p.m, p.k, p.k, Tile::kM, 128),
           tensor_map(p.b, p.stacked_b ? p.matrices : 1, p.b_rows(), p.k, p.k, Tile::kN, 128), result(p.out),
           result(P::kResidual ? p.residual : p.out), p, schedule);
 }
@@ -291,9 +294,9 @@ double cost(const P& p) {
   const double tiles = double(p.matrices) * ceil_div(p.m, Tile::kM) * ceil_div(p.n, Tile::kN);
   const double rounds = std::ceil(tiles / sm_count()), steps = ceil_div(p.k * sizeof(*p.a), 128);
   const double loads = 2.6 * (std::min<int64_t>(Tile::kM, p.m) + Tile::kN);
-  const double product = steps * std::max({Tile::kM * Tile::kN / 32., loads, 200.});
+  const double product = steps * std::max({Tile::kM * Tile::kN / 32., loads, P::kBlocked ? 150. + 5 * Tile::kN : 200.});
   const double epilogue = 500 + Tile::kRows * Tile::kN * (P::kGelu ? 0.16 : 0.07);
-  if (Tile::kShared) return rounds * (product + 1.4 * epilogue);
+  if (Tile::kShared) return rounds * (product + 0.7 * Tile::kGroups * epilogue);
   return product + epilogue + (rounds - 1) * std::max(product, (product + epilogue) / 2);
 }
 
@@ -310,13 +313,13 @@ struct Choice {
   }
 };
 
-using AnyTile =
-    Choice<Tile<2, 128, false>, Tile<2, 96, false>, Tile<1, 96, false>, Tile<1, 64, false>, Tile<1, 32, false>,
-           Tile<1, 256, true>, Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>>;
-using BlockedTile = Choice<Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>, Tile<1, 96, false>,
-                           Tile<1, 64, false>, Tile<1, 32, false>>;
+using AnyTile = Choice<Tile<2, 128, false>, Tile<2, 96, false>, Tile<1, 96, false>, Tile<1, 64, false>,
+                       Tile<1, 32, false>, Tile<1, 256, true>, Tile<1, 192, true>, Tile<1, 128, true>,
+                       Tile<1, 96, true>, Tile<1, 128, true, 3>, Tile<1, 96, true, 3>>;
+using BlockedTile = Choice<Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>, Tile<1, 128, true, 3>,
+                           Tile<1, 96, true, 3>, Tile<1, 64, false>, Tile<1, 32, false>>;
 using QuantizingTile =
-    Choice<Tile<2, kBlock, false>, Tile<1, kBlock, false>, Tile<1, kBlock, true>, Tile<2, kBlock, true>>;
+    Choice<Tile<2, kBlock, false>, Tile<1, kBlock, false>, Tile<1, kBlock, true>, Tile<1, kBlock, true, 3>>;
 template <class P>
 using Tiles = std::conditional_t<P::kBlocked, BlockedTile, std::conditional_t<P::kQuantizes, QuantizingTile, AnyTile>>;
 

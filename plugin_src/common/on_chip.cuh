@@ -171,8 +171,17 @@ struct Storage {
 template <class Store>
 struct Weights {
   Store& shared;
+  int group;
+  bool paired;  // whether two warpgroups work on one item, and take its products in turn
   Ring<Store::kStages> ring;
 
+  static constexpr int kTurn = 5;  // the first of two named barriers
+  __device__ void take_turn() const {
+    if (paired) sync_threads(kTurn + group, 256);
+  }
+  __device__ void pass_turn(int panels) {
+    if (paired) signal_threads(kTurn + 1 - group, 256), ring.skip(panels);
+  }
   __device__ void release(int stage) const {
     if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
   }
@@ -186,6 +195,7 @@ struct Weights {
   __device__ void multiply(Sum (&sums)[kCount], const Operand<E, K>& a, bool accumulate = false) {
     constexpr int N = 2 * kCount, kDepth = panel_depth(K * sizeof(E)), kWidth = swizzle_width(kDepth);
     int previous;
+    take_turn();
 #pragma unroll
     for (int panel = 0; panel < K * sizeof(E) / kDepth; ++panel, previous = ring.stage, ring.next()) {
       const uint64_t b = tile_descriptor<kWidth>(shared.panels[ring.stage]);
@@ -199,6 +209,7 @@ struct Weights {
       cute::warpgroup_commit_batch();
       if (panel > 0) cute::warpgroup_wait<1>(), release(previous);
     }
+    pass_turn(K * sizeof(E) / kDepth);
     cute::warpgroup_wait<0>();
     pin(sums);
     release(previous);
@@ -216,7 +227,8 @@ struct Arguments {
   int items;  // of 64 rows
 };
 
-template <class Half>
+// With kPaired there is a block for each item.
+template <class Half, bool kPaired>
 __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __grid_constant__ Half half) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Store = Storage<Half>;
@@ -225,7 +237,7 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
   Store& shared = *reinterpret_cast<Store*>(memory);
   if (threadIdx.x < Store::kStages) {
     shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(4 * kGroups);
+    shared.empty[threadIdx.x].init(kPaired ? 4 : 4 * kGroups);
     cutlass::arch::fence_barrier_init();
   }
   for (int i = 4 * threadIdx.x; i < Half::kFloats; i += 4 * blockDim.x)
@@ -248,9 +260,15 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kGroups == 2 ? 240 : kGroups == 3 ? 160 : 112>();
-    Weights<Store> weights{shared};
+    Weights<Store> weights{shared, group, kPaired};
     const auto prepared = half.prepare();
     wait_for_inputs();
+    if constexpr (kPaired) {
+      if (group == 1) weights.pass_turn(Half::kPanelsEach);
+      half.run(blockIdx.x, weights, prepared);
+      if (group == 0) weights.take_turn();
+      return;
+    }
     for (int first = blockIdx.x; first < half.items; first += stride) {
       const int item = first + group * gridDim.x;
       if (item >= half.items) {
@@ -265,7 +283,7 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
           prefetch(next.at<Half::kChannels>(half.x, i % 2, column));
         }
       }
-      half.run(item, weights, shared.vectors, shared.own[group], group, prepared);
+      half.run(item, weights, prepared);
     }
   }
 #endif
@@ -274,8 +292,8 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
 template <class Half>
 void launch(const Half& half, cudaStream_t stream) {
   static_assert(Storage<Half>::kStages >= 2 && sizeof(Storage<Half>) <= kHopperShared);
-  enqueue(kernel<Half>, {std::min(half.items, sm_count()), 128 * (Half::kGroups + 1), sizeof(Storage<Half>)}, stream,
-          half);
+  const Grid grid{std::min(half.items, sm_count()), 128 * (Half::kGroups + 1), sizeof(Storage<Half>)};
+  enqueue(half.items <= sm_count() ? kernel<Half, Half::kPairs> : kernel<Half, false>, grid, stream, half);
 }
 
 // The thread's upper row among a warpgroup's 64. Its lower one is 8 further on.

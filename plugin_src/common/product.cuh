@@ -39,7 +39,7 @@ struct Product {
     return a_scales && !kBlocked ? a_scales[(stacked_a ? matrix * m : 0) + row] : 1.f;
   }
   __device__ float column_scale(int64_t matrix, int64_t column) const {
-    return b_scales ? alpha * b_scales[(stacked_b ? matrix * n : 0) + column] : alpha;
+    return b_scales ? b_scales[(stacked_b ? matrix * n : 0) + column] : 1.f;
   }
   __device__ static float finish(float sum, float scale, float bias, float residual) {
     float value = fmaf(sum, scale, bias);

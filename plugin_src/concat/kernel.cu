@@ -12,23 +12,26 @@ struct Parts {
 
   struct Cursor {
     const uint8_t* at;
-    int64_t left, row;
-    int part;
+    int left, part;
+    int64_t row;
     __device__ void next(const Parts& all) {
       if (++part == kParts) part = 0, ++row;
-      left = all.parts[part].width, at = all.parts[part].in + row * left;
+      left = min(all.parts[part].width, kLongRun), at = all.parts[part].in + row * all.parts[part].width;
     }
   };
-  __device__ auto locator(int64_t, int) const {
-    return [this](int64_t chunk) { return locate(chunk); };
-  }
-  __device__ Chunk<Cursor> locate(int64_t chunk) const {
-    const auto [row, column] = row_bytes.divide(16 * chunk);
-    const int index = item_at(parts, column);
-    const Part& part = parts[index];
-    const int64_t inside = column - part.start;
-    const Cursor from{part.in + row * part.width + inside, part.width - inside, int64_t(row), index};
-    return {out + 16 * chunk, chunk_bytes(bytes - 16 * chunk), from};
+
+  int64_t plan(int block_bytes) const { return ceil_div(bytes, block_bytes); }
+  __device__ auto locator(int block_bytes) const {
+    return [this, block_bytes](int byte) -> Chunk<Cursor> {
+      const int64_t position = blockIdx.x * int64_t(block_bytes) + byte;
+      const auto [row, column] = row_bytes.divide(position);
+      const int index = item_at(parts, column);
+      const Part& part = parts[index];
+      const int64_t inside = column - part.start;
+      const Cursor from{part.in + row * part.width + inside, int(min(part.width - inside, kLongRun)), index,
+                        int64_t(row)};
+      return {out + position, int(min(bytes - position, kLongRun)), from};
+    };
   }
 };
 
@@ -42,5 +45,5 @@ void launch(const Call& call) {
     all.parts[i] = {call.inputs[i].as<uint8_t>(), start, width};
     start += width, bits |= uintptr_t(call.inputs[i].data) | width, shortest = std::min(shortest, width);
   }
-  copy_runs(all, ceil_div(all.bytes, 16), bits, shortest, call.stream);
+  copy_runs(all, bits, shortest, call.stream);
 }

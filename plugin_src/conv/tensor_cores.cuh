@@ -1,6 +1,7 @@
 // The convolution as a tensor-core product, filter [O, K] times samples [K, pixels], with no im2col buffer.
 //
-// The input is NHWC, so 8 channels of a pixel are one 16-byte load. K runs over segments, the channels that share a
+// The input is NHWC, so 8 channels of a pixel are one 16-byte load. Each image ends in a pixel of zeros, which
+// stands for everything outside it. K runs over segments, the channels that share a
 // group and a deformable group; inside one, over blocks of channels, then taps, then chunks of 8 channels.
 // A block tabulates its pixels' samples once for each deformable group. Then, 64 of K at a time, it gathers and blends
 // the next samples into shared memory while it multiplies the last. The filter is packed in fragment order and goes
@@ -55,13 +56,8 @@ struct ConvTile {
   static constexpr int kPasses = ceil_div(kPixels, 32), kOutPitch = kPixels + (kPixels % 16 ? 0 : 8);
 
   static size_t shared_bytes(int taps) {
-    return std::max<size_t>(kPixels * (256 + 16 * taps), 4 * kOutputs * kOutPitch);
+    return std::max<size_t>(kPixels * (256 + (kDeformable ? 24 : 4) * taps), 4 * kOutputs * kOutPitch);
   }
-};
-
-struct alignas(16) Entry {
-  int pixel, inside;
-  T weights[4];
 };
 
 template <class Tile>
@@ -71,7 +67,9 @@ __global__ void __launch_bounds__(256)
   using Pair = pipeline::Pair<T>;
   constexpr int kPixels = Tile::kPixels, kCorners = Geometry::kCorners;
   extern __shared__ __align__(1024) uint8_t memory[];
-  Entry* table = reinterpret_cast<Entry*>(memory + 256 * kPixels);
+  // For each tap and pixel, where its corners are, in chunks from x, and their weights.
+  auto* places = reinterpret_cast<Vec<uint32_t, kCorners>*>(memory + 256 * kPixels);
+  auto* blends = reinterpret_cast<Vec<T, 4>*>(places + kPixels * g.taps.value);
   const auto [cluster, split] = d.splits.divide(blockIdx.x);
   const auto [rest, slice] = d.slices.divide(cluster);
   const auto [tile, group] = d.groups.divide(rest);
@@ -79,7 +77,8 @@ __global__ void __launch_bounds__(256)
   const int first_output = warp % kWarpsDown * 32, first_pixel = warp / kWarpsDown * 8 * Tile::kTiles;
   const int64_t origin = int64_t(tile) * kPixels, first_image = g.plane.quotient(origin);
   const int total_steps = d.segments * d.steps;
-  x += first_image * g.height * g.width * d.padded_channels;
+  const uint32_t area = g.height * g.width, pixel_chunks = d.padded_channels / 8;
+  x += first_image * (area + 1) * d.padded_channels;
   filter += ((int64_t(group) * d.slices.value + slice) * kWarpsDown + warp % kWarpsDown) * total_steps * 256 + lane;
 
   const int begin = d.splits.quotient(split * total_steps), end = d.splits.quotient((split + 1) * total_steps);
@@ -96,7 +95,6 @@ __global__ void __launch_bounds__(256)
   float sums[2][4 * Tile::kTiles] = {};
   Vec<Pair, 4> corners[Tile::kPasses][kCorners];
   Vec<T, 4> blend[Tile::kPasses];
-  wait_for_inputs();
 
   const auto each_pass = [&](auto body) {
 #pragma unroll
@@ -105,21 +103,17 @@ __global__ void __launch_bounds__(256)
     }
   };
   const auto gather = [&](const T* segment, int step) {
-    const auto [run, inside] = d.block_chunks.divide(8 * step + chunk);
+    // Past the segment's end the filter is zero, so the last chunk can stand in.
+    const auto [run, inside] = d.block_chunks.divide(min(8 * step + chunk, d.chunks - 1));
     const auto [block, tap] = g.taps.divide(run);
-    const T* from = segment + (block * d.block_chunks.value + inside) * 8;
-    const int real = 8 * step + chunk < d.chunks ? 15 : 0, row = tap * kPixels;
+    const auto* from = reinterpret_cast<const Vec<Pair, 4>*>(segment) + (block * d.block_chunks.value + inside);
+    const int row = tap * kPixels;
     each_pass([&](int pass, int pixel) {
-      const Entry entry = table[row + pixel];
-      const T* at = from + int64_t(entry.pixel) * d.padded_channels;
-      blend[pass] = load<4>(entry.weights);
+      const auto place = places[row + pixel];
+      if constexpr (kDeformable) blend[pass] = blends[row + pixel];
 #pragma unroll
-      for (int c = 0; c < kCorners; ++c) {
-        uint4 bits{};
-        if ((entry.inside & real) >> c & 1)
-          bits = *reinterpret_cast<const uint4*>(at + (c / 2 * g.width + c % 2) * d.padded_channels);
-        reinterpret_cast<uint4&>(corners[pass][c]) = bits;
-      }
+      for (int c = 0; c < kCorners; ++c)
+        reinterpret_cast<uint4&>(corners[pass][c]) = reinterpret_cast<const uint4*>(from)[place[c]];
     });
   };
   const auto deposit = [&](int buffer) {
@@ -145,7 +139,8 @@ __global__ void __launch_bounds__(256)
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < 8; ++i) Wgmma<T, 8 * Tile::kTiles>::run(sums[i % 2], weights[i], b + i / 2 * 2, true);
-      return cute::warpgroup_commit_batch();
+      cute::warpgroup_commit_batch();
+      return;
     }
 #endif
 #pragma unroll
@@ -180,12 +175,19 @@ __global__ void __launch_bounds__(256)
         const int64_t pixel = min(origin + i % kPixels, g.pixels - 1);
         const Sample s = g.sample(pixel, owner, i / kPixels);
         const int image = g.plane.quotient(pixel) - first_image;
-        table[i] = {s.inside ? (image * g.height + s.y) * g.width + s.x : 0,
-                    s.inside,
-                    {T(s.weights[0]), T(s.weights[1]), T(s.weights[2]), T(s.weights[3])}};
+        Vec<uint32_t, kCorners> place;
+#pragma unroll
+        for (int c = 0; c < kCorners; ++c) {
+          place[c] =
+              (image * (area + 1) + (s.inside >> c & 1 ? (s.y + c / 2) * g.width + s.x + c % 2 : area)) * pixel_chunks;
+        }
+        places[i] = place;
+        if constexpr (kDeformable)
+          blends[i] = convert<T>(Vec<float, 4>{s.weights[0], s.weights[1], s.weights[2], s.weights[3]});
       }
       __syncthreads();
     }
+    wait_for_inputs();  // the offsets were ready before the kernel that makes x let this one start
     gather(x + channel, first);
     deposit(done % 2);
     if (first + 1 < last) gather(x + channel, first + 1);
@@ -235,7 +237,10 @@ __global__ void __launch_bounds__(256)
       }
     }
   }
-  if (d.splits.value > 1) sync_splits(d.splits.value);  // the others may still be reading this block's sums
+#if __CUDA_ARCH__ == 900
+  // The others may still be reading this block's sums.
+  if (d.splits.value > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
 }
 
 // A tactic is a tile and, from sm_90 on, a number of splits: 1, 2, 4 or 8.
@@ -255,7 +260,7 @@ struct ConvTiles {
     if (Tile::shared_bytes(g.taps.value) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) || splits > steps)
       return kNever;
     const int waves = ceil_div(blocks<Tile>(g, d), splits > 2 ? sm_count() * 7 / 8 : sm_count());
-    const double step = 300 + 50 * kWarpsDown + Tile::kPixels * (2 + 2 * Geometry::kCorners);
+    const double step = 300 + 50 * kWarpsDown + Tile::kPixels * (3 + 2 * Geometry::kCorners);
     return waves *
            (ceil_div(steps, splits) * step + 3000 + Tile::kPixels * (30 + 4 * kWarpsDown) + (splits > 1) * 1500);
   }

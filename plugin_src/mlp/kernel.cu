@@ -48,12 +48,10 @@ struct Plan : HalfBlock<Q> {
     const Blas& blas = call.created<Blas>();
     normalize(normed, row_scales);
     if constexpr (sizeof(E) > 1) {
-      gemm(fc1<kPlain>(hidden), tactic, blas, scratch, call.stream);
-      gemm(fc2<kPlain>(x, out), tactic, blas, scratch, call.stream);
+      multiply(fc2<kPlain>(x, out), multiply(fc1<kPlain>(hidden), 4, scratch), scratch);
     } else if (blocks) {
-      gemm(fc1<kBlocksOut>(hidden), tactic, blas, scratch, call.stream);
-      with_aligned(spare,
-                   [&](const T* from, T* to) { gemm(fc2<kBlocksIn>(from, to), tactic, blas, scratch, call.stream); });
+      const int next = multiply(fc1<kBlocksOut>(hidden), 4, scratch);
+      with_aligned(spare, [&](const T* from, T* to) { multiply(fc2<kBlocksIn>(from, to), next, scratch); });
     } else {
       gemm_with_blas(fc1<kPlain>(wide), tactic, blas, scratch, call.stream);
       quantize_rows(Unquantized<T>{wide, 1, rows, kHidden}, hidden, hidden_scales, rows, kHidden, call.stream);
@@ -63,7 +61,10 @@ struct Plan : HalfBlock<Q> {
 };
 
 int tactics(const Call& call) {
-  const int tiles = hopper_tiles(Plan<>(call).fc2<sizeof(Q) == 1 ? kBlocksIn : kPlain>(nullptr, nullptr));
+  const Plan<> plan(call);
+  constexpr bool kScaled = sizeof(Q) == 1;
+  const int tiles = hopper_tiles(plan.fc1<kScaled ? kBlocksOut : kPlain>(plan.hidden)) +
+                    hopper_tiles(plan.fc2<kScaled ? kBlocksIn : kPlain>(nullptr, nullptr));
   return tiles ? 3 + tiles : 1;
 }
 

@@ -18,6 +18,7 @@ struct Mlp : Arguments<T> {
   using Second = Layer<E, kChannels>;
   static constexpr int kFloats = 2 * kChannels + First::kFloats + Second::kFloats;
   static constexpr int kPanelBytes = std::max(kChunk * panel_depth(kChannels * sizeof(E)), kPiece * 128);
+  static constexpr bool kPairs = false;
   struct Own {};
 
   int64_t count;
@@ -40,7 +41,8 @@ struct Mlp : Arguments<T> {
   __device__ Own prepare() const { return {}; }
 
   template <class Weights>
-  __device__ void run(int item, Weights& weights, const float* vectors, Own&, int, Own) const {
+  __device__ void run(int item, Weights& weights, Own) const {
+    const float* vectors = weights.shared.vectors;
     const First first{vectors + 2 * kChannels};
     const Second second{first.vectors + First::kFloats};
     const auto normed = normalized<E, kChannels, false>(this->x, rows(item), vectors, this->epsilon);

@@ -178,7 +178,7 @@ def test_padding_to_whole_windows_without_fusion(form):
     ],
 )
 def test_the_attention_block_kernels(precision, channels, window):
-    many = 500 if channels == 96 and settings.default.max_examples > 2 else 6
+    many = 6 if settings.default.max_examples <= 2 else 500 if channels == 96 else 140
     for batch, sides, shift in [(2, (2 * window, 3 * window), 3), (many // 6, (10, 17), 2), (1, (window, window), 0)]:
         model, expected = transformer_attention(precision, batch, sides, channels, window, shift)
         model.check("plugin", expected, tolerance=1.5 * TOLERANCE[precision])

@@ -1,13 +1,16 @@
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from cuda.bindings import driver as cu
 
 import pipeline
 from pipeline.runtime.engine import UnverifiedWarning
+from pipeline.runtime.gpu import ok, result_pool
 from tests.harness import cli, error_of, noise
 from tests.swin import small_swin
 
@@ -122,6 +125,23 @@ def test_the_profile_times_each_op_under_its_name(built):
     assert all(
         0 < shape["median_ms"] <= shape["p99_ms"] and shape["device_memory_bytes"] for shape in profile["shapes"]
     )
-    assert all(op["ms"] > 0 for op in profile["ops"])
+    assert all(op["ms"] > op["memory_floor_ms"] > 0 for op in profile["ops"])
     named = {op["name"] for op in built[0].manifest["ops"] if op["op"] != "cast"}
     assert {name for op in profile["ops"] for name in op["covers"]} == named
+
+
+@pytest.mark.large
+def test_changing_shapes_leaks_no_memory(engine):
+    batches = [torch.from_numpy(images(batch)).cuda() for batch in range(1, 10)]
+
+    def held_after(calls):
+        for call in range(calls):
+            engine(image=batches[call * 4 % 9])
+        torch.cuda.synchronize()
+        pool = ok(
+            cu.cuMemPoolGetAttribute(result_pool(engine.gpu), cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
+        )
+        return int(pool), torch.cuda.mem_get_info()[0], int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    (pool, free, host), (later_pool, later_free, later_host) = held_after(500), held_after(10_000)
+    assert later_pool <= pool and later_free >= free - (2 << 20) and later_host <= host + (2 << 20)

@@ -1,0 +1,72 @@
+"""What Swin-T costs around its graph: calling it, loading it, and serving dynamic shapes."""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+import pipeline
+from benchmarks.measure import ROUNDS, RUNS, Result, engine_timer, medians, relative_error
+from benchmarks.swin import CONFIGS, PRETRAINED
+from pipeline.stages.build import start_engine
+
+CASES = ["host/swin-t"]
+_LOAD = """
+import sys, time, pipeline.runtime.gpu
+pipeline.runtime.gpu.get_gpu().context
+start = time.perf_counter()
+pipeline.load(sys.argv[1])
+print(1000 * (time.perf_counter() - start))
+"""
+
+
+def _wall(call: Callable[[], object], calls: int = 1) -> float:
+    """Milliseconds for each of `calls` in a row, until the GPU has finished them."""
+    samples = []
+    for _ in range(ROUNDS * RUNS // calls + 3):
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        samples.append(1000 * (time.perf_counter() - start) / calls)
+    return statistics.median(samples)
+
+
+def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
+    if not cases:
+        return
+    config, settings = CONFIGS / "swin.yaml", {"weights": swin_t_weights or PRETRAINED, "backend": "cuda"}
+    bundle = pipeline.verify(config, settings | {"dims.batch.max": 64}, scratch / "host")
+    engine = pipeline.load(bundle)
+    for batch in (1, 32):
+        image = torch.randn(batch, 3, 224, 224, device="cuda")
+        array, expected = image.cpu().numpy(), torch.from_dlpack(engine(image=image)["logits"])
+        graph = medians({"graph": engine_timer(engine, {"image": image})})["graph"]
+        for label, value, calls in (
+            ("cuda-arrays,in-a-row", image, RUNS),
+            ("cuda-arrays,one-call", image, 1),
+            ("numpy", array, 1),
+        ):
+            error = relative_error(torch.from_dlpack(engine(image=value)["logits"]).cuda(), expected)
+            wall = _wall(lambda value=value: engine(image=value), calls)  # type: ignore[misc]
+            yield Result(
+                f"host/b{batch},{label}",
+                wall,
+                "the graph alone",
+                graph,
+                error,
+                {"µs more": round(1000 * (wall - graph))},
+            )
+    static = start_engine(pipeline.compile(config, settings | {"dims.batch": 32}))
+    times = medians(
+        {name: engine_timer(rival, {"image": image}) for name, rival in (("dynamic", engine), ("static", static))}
+    )
+    loading = float(subprocess.run([sys.executable, "-c", _LOAD, bundle.path], capture_output=True, check=True).stdout)
+    error = relative_error(static(image=image)["logits"], expected)
+    yield Result(
+        "host/b32,dynamic", times["dynamic"], "a static bundle", times["static"], error, {"ms to load": round(loading)}
+    )
