@@ -47,9 +47,10 @@ CASES = [
     Case("swin-b", 32),
     Case("swin-b384", 8),
     Case("backbone", 1),
+    Case("swin-t", 128, "bf16"),
     *(
         Case(*size, precision)
-        for precision in ("bf16", "int8", "fp8")
+        for precision in ("int8", "fp8")
         for size in (("swin-t", 1), ("swin-t", 128), ("swin-b", 32))
     ),
 ]

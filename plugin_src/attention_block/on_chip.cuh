@@ -99,7 +99,7 @@ struct Attention : Arguments<T> {
           Vec<float, 8> values;
 #pragma unroll
           for (int i = 0; i < 8; ++i) values[i] = mixed[sum_index(0, half, i)] * (half ? inverse.y : inverse.x);
-          parked[head][half][thread] = convert<T>(values);
+          store(parked[head][half][thread].at, convert<T>(values));
         }
       }
     }
@@ -107,7 +107,7 @@ struct Attention : Arguments<T> {
     if (weights.paired) sync_threads(7, 256);
     Rows<T, kChannels> all;
 #pragma unroll
-    for (int i = 0; i < 2 * kHeads; ++i) all[i / 2][i % 2] = parked[i / 2][i % 2][thread];
+    for (int i = 0; i < 2 * kHeads; ++i) all[i / 2][i % 2] = load<8>(parked[i / 2][i % 2][thread].at);
     const Operand<E, kChannels> mixed(all);
     const Projection projection{qkv.vectors + Qkv::kFloats};
     const RowPair pair = rows(item);

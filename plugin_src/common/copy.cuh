@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layou
   }
 #pragma unroll
   for (int i = 0; i < Reader::kChunks; ++i) {
-    if (targets[i]) *targets[i] = readers[i].finish();
+    if (targets[i]) __stwb(targets[i], readers[i].finish());
   }
 }
 

@@ -78,6 +78,17 @@ __device__ void store(T* to, const Vec<T, N>& values) {
   *reinterpret_cast<Vec<T, N>*>(to) = values;
 }
 
+// The compiler sometimes splits a plain store into single elements. This one it cannot.
+template <class T, int N>
+__device__ void store_global(T* to, const Vec<T, N>& values) {
+  if constexpr (sizeof values == 16 || sizeof values == 8) {
+    using Words = std::conditional_t<sizeof values == 16, uint4, uint2>;
+    __stwb(reinterpret_cast<Words*>(to), reinterpret_cast<const Words&>(values));
+  } else {
+    store(to, values);
+  }
+}
+
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 

@@ -112,7 +112,7 @@ struct RowPair {
   __device__ void write(T* out, int half, int column, Vec<float, 8> values, const Vec<T, 8>& residual) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] += float(residual[i]);
-    if (index[half] >= 0) store(at<kChannels>(out, half, column), convert<T>(values));
+    if (index[half] >= 0) store_global(at<kChannels>(out, half, column), convert<T>(values));
   }
 };
 

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(256)
 #pragma unroll
     for (int e = 0; e < kWrite; ++e) results[e] = tile[row + e][column];
     if (first_column + column < t.out_rows && first_row + row < t.out_columns) {
-      store(out + starts[1] + (first_column + column) * t.out_pitch + first_row + row, results);
+      store_global(out + starts[1] + (first_column + column) * t.out_pitch + first_row + row, results);
     }
   }
 }

@@ -213,16 +213,18 @@ __global__ void __launch_bounds__(256)
     store(&staged[first_output + i % 4 * 8 + lane / 4][first_pixel + 8 * j + lane % 4 * 2],
           Vec<float, 2>{pair[0], pair[1]});
   }
-  sync_splits(d.splits.value);
   const int outputs = g.out_channels / g.groups, count = min(outputs - int(slice) * Tile::kOutputs, Tile::kOutputs);
   const int first_channel = group * outputs + slice * Tile::kOutputs;
   constexpr int kAcross = kPixels / 4, kDown = 256 / kAcross;
   const int pixel = threadIdx.x % kAcross * 4;
-  if (threadIdx.x < kAcross * kDown) {
-    const bool together = g.plane.value % 4 == 0 && uintptr_t(g.out) % 8 == 0;
-    T* to[4];
+  const bool together = g.plane.value % 4 == 0 && uintptr_t(g.out) % 8 == 0;
+  T* to[4] = {};
 #pragma unroll
-    for (int e = 0; e < 4; ++e) to[e] = origin + pixel + e < g.pixels ? g.result(origin + pixel + e) : nullptr;
+  for (int e = 0; e < 4; ++e) {
+    if (origin + pixel + e < g.pixels && (e == 0 || !together)) to[e] = g.result(origin + pixel + e);
+  }
+  sync_splits(d.splits.value);
+  if (threadIdx.x < kAcross * kDown) {
 #pragma unroll 2
     for (int output = split * kDown + threadIdx.x / kAcross; output < count; output += kDown * d.splits.value) {
       auto values = sum_of_splits(&staged[output][pixel], d.splits.value);
@@ -230,7 +232,7 @@ __global__ void __launch_bounds__(256)
       for (float& value : values.at) value += bias;
       const auto rounded = convert<T>(values);
       const int64_t offset = (first_channel + output) * g.plane.value;
-      if (together && to[0]) store(to[0] + offset, rounded);
+      if (together && to[0]) store_global(to[0] + offset, rounded);
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         if (!together && to[e]) to[e][offset] = rounded[e];

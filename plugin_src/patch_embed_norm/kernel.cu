@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kThreads)
         constexpr int kStore = kWidth == 1 ? 1 : 8;
 #pragma unroll
         for (int e = 0; e < 8; e += kStore) {
-          if (token < tokens) store(out + token * kEmbed + column + e, load<kStore>(&rounded[e]));
+          if (token < tokens) store_global(out + token * kEmbed + column + e, load<kStore>(&rounded[e]));
         }
       }
     }
