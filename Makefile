@@ -22,8 +22,9 @@ lint:
 	@$(call with,lint) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy && \
 	  git ls-files -z '*.cu' '*.cuh' '*.h' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
 
+# The first run compiles the plugins, which the sanitizer would slow down.
 sanitize:
-	@$(call with,test) -m pytest -q -m gpu tests/ops tests/graph --hypothesis-profile=brief $(ARGS) && \
+	@$(call with,test) -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS) && \
 	  for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    "$$python" -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS) || exit; done
 

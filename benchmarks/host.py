@@ -1,5 +1,6 @@
 """What Swin-T costs around its graph: calling it, loading it, and serving dynamic shapes."""
 
+import functools
 import statistics
 import subprocess
 import sys
@@ -40,26 +41,30 @@ def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Ite
     if not cases:
         return
     config, settings = CONFIGS / "swin.yaml", {"weights": swin_t_weights or PRETRAINED, "backend": "cuda"}
-    bundle = pipeline.verify(config, settings | {"dims.batch.max": 64}, scratch / "host")
+    bundle = pipeline.verify(config, settings | {"dims.batch.max": 32}, scratch / "host")
     engine = pipeline.load(bundle)
     for batch in (1, 32):
         image = torch.randn(batch, 3, 224, 224, device="cuda")
         array, expected = image.cpu().numpy(), torch.from_dlpack(engine(image=image)["logits"])
-        graph = medians({"graph": engine_timer(engine, {"image": image})})["graph"]
+        with engine.prepared({"image": image}) as (program, pointers, memory, stream):
+            replay = functools.partial(
+                stream.launch, stream.capture(functools.partial(program.enqueue, pointers, memory, stream))
+            )
+            bare = {calls: _wall(replay, calls) for calls in (1, RUNS)}
         for label, value, calls in (
             ("cuda-arrays,in-a-row", image, RUNS),
             ("cuda-arrays,one-call", image, 1),
             ("numpy", array, 1),
         ):
             error = relative_error(torch.from_dlpack(engine(image=value)["logits"]).cuda(), expected)
-            wall = _wall(lambda value=value: engine(image=value), calls)  # type: ignore[misc]
+            wall = _wall(functools.partial(engine, image=value), calls)
             yield Result(
                 f"host/b{batch},{label}",
                 wall,
-                "the graph alone",
-                graph,
+                "launching the graph",
+                bare[calls],
                 error,
-                {"µs more": round(1000 * (wall - graph))},
+                {"µs more": round(1000 * (wall - bare[calls]))},
             )
     static = start_engine(pipeline.compile(config, settings | {"dims.batch": 32}))
     times = medians(

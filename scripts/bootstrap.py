@@ -35,6 +35,10 @@ def importable(module: str) -> bool:
         return False
 
 
+def is_complete(extras: list[str]) -> bool:
+    return all(importable(module) for extra in ["base", *extras] for module in MODULES[extra].split())
+
+
 def output_of(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout if shutil.which(command[0]) else ""
 
@@ -58,7 +62,11 @@ def prepare(extras: list[str]) -> None:
     has_nvcc = "release 13." in output_of(os.environ.get("NVCC", "nvcc"), "--version")
     missing = list(filter(stale, ["rtx", *extras, *([] if has_nvcc else ["nvcc"])]))
     if missing and not install(missing):
-        sys.exit("error: pip could not install the packages; see its message above")
+        probe = [str(VENV / "bin/python"), __file__, "--check", *extras]
+        if subprocess.run(probe).returncode:
+            sys.exit("error: pip could not install the packages; see its message above")
+        say("pip failed, so the packages that are already there will be used")
+        return
     if stale("tensorrt") and "GPU" in output_of("nvidia-smi", "-L"):
         missing.append("tensorrt")
         if not install(["tensorrt"]):
@@ -70,8 +78,7 @@ def prepare(extras: list[str]) -> None:
 def main(extras: list[str]) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 (this runs before the project's own requirement is checked)
         sys.exit("error: Python 3.11 or later is needed. Name one with: make PYTHON=python3.11")
-    needed = [module for extra in ["base", *extras] for module in MODULES[extra].split()]
-    if all(map(importable, needed)):
+    if is_complete(extras):
         print(sys.executable)
         return
     VENV.mkdir(exist_ok=True)
@@ -82,4 +89,6 @@ def main(extras: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["--check"]:
+        sys.exit(not is_complete(sys.argv[2:]))
     main(sys.argv[1:])

@@ -103,7 +103,9 @@ class Model:
             folder = Path(name)
             if form == "native":
                 return [self._simulate(folder, "native", "tensorrt-rtx")]
-            compiled = pipeline.compile(self.write(folder, backend="cuda", builder={"tune": False}))
+            compiled = pipeline.compile(
+                self.write(folder, backend="cuda", builder={"tune": False, **self.extra.get("builder", {})})
+            )
             (folder / "bundle").mkdir()
             return _launch(compiled.network, build_bundle(compiled, folder / "bundle"), self.inputs, misaligned)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.config.fields import parse
 from pipeline.config.schema import Block, BlockEntry, Choice, Entry, OpEntry
-from pipeline.config.templates import Filler
+from pipeline.config.templates import Filler, unquoted
 from pipeline.config.tree import Map, Seq, locate
 from pipeline.errors import ConfigError, Problem, Where, suggest
 
@@ -153,7 +153,7 @@ class Expander:
         return inputs[: len(entry.outputs or [entry.name])] if entry.repeat == 0 else results
 
     def _scope(self, block: Map, given: Map, outer: Mapping[str, Any], name: str) -> dict[str, Any]:
-        values = {key: self.filler.fill(value, outer, given.places[key]) for key, value in given.items()}
+        values = {key: unquoted(self.filler.fill(value, outer, given.places[key])) for key, value in given.items()}
         defaults = Map()
         for key, value in block.get("params", {}).items():
             if key not in given:

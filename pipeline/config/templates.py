@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.config.tree import MAX_VALUES, Map, Seq, plain_scalar
+from pipeline.config.tree import MAX_DEPTH, MAX_VALUES, Map, Seq, plain_scalar
 from pipeline.dims import MAX_TEXT, Dim
 from pipeline.errors import ConfigError, Problem, Where
 from pipeline.expressions import ExpressionError, compute
 
-MAX_FILLED = 2 * MAX_VALUES
+MAX_FILLED = MAX_VALUES
 
 
 class Filler:
@@ -18,14 +18,16 @@ class Filler:
         self.problems = problems
         self.count = 0
 
-    def fill(self, tree: Any, scope: Mapping[str, Any], where: Where) -> Any:
+    def fill(self, tree: Any, scope: Mapping[str, Any], where: Where, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise ConfigError(Problem(where, f"nested more than {MAX_DEPTH} deep once params are filled in"))
         self.count += 1
         if self.count > MAX_FILLED:
             raise ConfigError(Problem(where, f"the config expands to more than {MAX_FILLED:,} values"))
         if isinstance(tree, Map | Seq):
             filled = type(tree)()
             for key, value in tree.items() if isinstance(tree, Map) else enumerate(tree):
-                filled.put(key, self.fill(value, scope, tree.places[key]), tree.places[key])
+                filled.put(key, self.fill(value, scope, tree.places[key], depth + 1), tree.places[key])
             return filled
         if not isinstance(tree, str) or "$(" not in tree:
             return tree
@@ -34,19 +36,20 @@ class Filler:
         except ExpressionError as error:
             self.problems.append(Problem(where, str(error)))
             return None
-        return self.fill(value, scope, where) if isinstance(value, Map | Seq) else value
+        return self.fill(value, scope, where, depth) if isinstance(value, Map | Seq) else value
 
     def params(self, tree: Any, scope: Mapping[str, Any]) -> dict[str, Any]:
         """Fills a mapping of params in order, so that each can use those before it."""
         values = dict(scope)
         for name, value in tree.items() if isinstance(tree, Map) else ():
-            values[name] = _unquoted(self.fill(value, values, tree.places[name]))
+            values[name] = unquoted(self.fill(value, values, tree.places[name]))
         return values
 
 
-def _unquoted(value: Any) -> Any:
+def unquoted(value: Any) -> Any:
+    """A param that is a quoted number is that number."""
     if isinstance(value, Seq):
-        value[:] = map(_unquoted, value)
+        value[:] = map(unquoted, value)
     number = plain_scalar(value) if isinstance(value, str) else None
     return number if isinstance(number, int | float) else value
 

@@ -1,6 +1,7 @@
 """Arrays on the GPU, exchanged through DLPack."""
 
 import ctypes
+import functools
 import math
 import sys
 from dataclasses import dataclass
@@ -42,7 +43,8 @@ _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 class View:
     """Someone else's array. It stays alive as long as the view does."""
 
-    capsule: object
+    owner: object
+    device: int
     pointer: int
     dtype: str
     shape: tuple[int, ...]
@@ -50,16 +52,64 @@ class View:
     """In elements; None if it is contiguous."""
 
 
+class _Exchange(ctypes.Structure):
+    """DLPack's table of C functions, which is many times faster than calling `__dlpack__`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        (
+            "current_stream",
+            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_void_p)),
+        ),
+    )
+
+
+@functools.cache
+def _exchange(kind: type) -> _Exchange | None:
+    table = getattr(kind, "__dlpack_c_exchange_api__", None)
+    exchange = _Exchange.from_address(_contents(table, b"dlpack_exchange_api")) if table else None
+    return exchange if exchange and exchange.major == 1 and exchange.describe else None
+
+
+def on_gpu(array: Any, stream: Stream, ready: Event) -> View | None:
+    """A view that `stream` may read, of an array that is on a GPU. `ready` is free to be recorded."""
+    if exchange := _exchange(type(array)):  # type: ignore[arg-type]
+        exchange.describe(array, tensor := _Tensor())
+        if tensor.device_type not in (CUDA, CUDA_MANAGED):
+            return None
+        if tensor.device_id == stream.gpu.index:
+            exchange.current_stream(CUDA, tensor.device_id, writer := ctypes.c_void_p())
+            ok(cu.cuEventRecord(ready.handle, writer.value or 0))
+            ok(cu.cuStreamWaitEvent(stream.handle, ready.handle, 0))
+        return _view(array, tensor)
+    kind, index = (
+        array.__dlpack_device__()
+        if hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray)
+        else (None, None)
+    )
+    if kind not in (CUDA, CUDA_MANAGED):
+        return None
+    return view(array.__dlpack__(stream=stream.address if index == stream.gpu.index else -1))
+
+
 def view(capsule: object) -> View:
-    tensor = _Tensor.from_address(_contents(capsule, b"dltensor"))
+    return _view(capsule, _Tensor.from_address(_contents(capsule, b"dltensor")))
+
+
+def _view(owner: object, tensor: _Tensor) -> View:
     shape = tuple(tensor.shape[: tensor.rank])
     strides = tensor.strides[: tensor.rank] if tensor.strides else []
     step, contiguous = 1, True
     for size, stride in zip(reversed(shape), reversed(strides), strict=False):
         contiguous &= size == 1 or stride == step
         step *= size
-    dtype = _NAMES.get((tensor.code, tensor.bits), f"DLPack type {tensor.code} of {tensor.bits} bits")
-    return View(capsule, (tensor.data or 0) + tensor.offset, dtype, shape, None if contiguous else strides)
+    dtype = _NAMES.get((tensor.code, tensor.bits)) or f"DLPack type {tensor.code} of {tensor.bits} bits"
+    return View(
+        owner, tensor.device_id, (tensor.data or 0) + tensor.offset, dtype, shape, None if contiguous else strides
+    )
 
 
 def capsule(owner: object, pointer: int, shape: tuple[int, ...], dtype: str, device: tuple[int, int]) -> object:

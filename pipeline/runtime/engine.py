@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from pipeline.runtime.signature import Signature
 from pipeline.runtime.tensorrt import TensorRT
 
 MAX_GRAPHS = 256
+PIECE_BYTES = 2 << 20
+_copiers = functools.cache(lambda: ThreadPoolExecutor(8, "trt-pipeline-copy"))
 
 
 class UnverifiedWarning(UserWarning):
@@ -78,6 +81,7 @@ class Engine:
                 f"the bundle's plugins are for {built}, but the {gpu.name} is sm_{gpu.architecture}. "
                 "Rebuild it here, or list this GPU in builder.architectures"
             )
+        self._dtypes = {name: numpy_dtype(spec.dtype) for name, spec in self.signature.inputs.items()}
         self._lock = threading.Lock()
         self._shapes: OrderedDict[tuple, _Shaped] = OrderedDict()
         self._memory: DeviceBuffer | None = None
@@ -136,16 +140,36 @@ class Engine:
             yield shaped.program, *self._addresses(shaped), self._stream
 
     def _operand(self, name: str, value: Any) -> np.ndarray | dlpack.View:
-        kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, None)
-        if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        if (view := dlpack.on_gpu(value, self._stream, self._taken)) is None:
             array = np.asarray(value)
-            self.signature.check_dtype(name, array.dtype.name)
+            if array.dtype != self._dtypes[name]:
+                self.signature.check_dtype(name, array.dtype.name)
             return array
-        if index != self.gpu.index:
-            raise InputError(f"the input '{name}' is on GPU {index}, but the engine is on GPU {self.gpu.index}")
-        view = dlpack.view(value.__dlpack__(stream=self._stream.address))
+        if view.device != self.gpu.index:
+            raise InputError(f"the input '{name}' is on GPU {view.device}, but the engine is on GPU {self.gpu.index}")
         self.signature.check_dtype(name, view.dtype)
         return view
+
+    def _upload(self, array: np.ndarray, shaped: _Shaped, slot: _Slot) -> None:
+        """Through pinned memory. A large array is copied there by several threads, and sent on piece by piece."""
+        assert self._memory
+        staged, device, host = (
+            self._staged(shaped, slot),
+            self._memory.pointer + slot.offset,
+            self._host(shaped).pointer + slot.offset,
+        )
+        if slot.nbytes < 2 * PIECE_BYTES:
+            np.copyto(staged, array)
+            return self._stream.copy(device, host, slot.nbytes)
+        if array.flags.c_contiguous:
+            staged, array = staged.reshape(-1), array.reshape(-1)
+        rows = max(PIECE_BYTES // staged.strides[0], 1)
+        pieces = [slice(first, first + rows) for first in range(0, len(staged), rows)]
+        for piece, _ in zip(
+            pieces, _copiers().map(lambda part: np.copyto(staged[part], array[part]), pieces), strict=True
+        ):
+            offset = piece.start * staged.strides[0]
+            self._stream.copy(device + offset, host + offset, staged[piece].nbytes)
 
     def _submit(self, inputs: Mapping[str, Any]) -> tuple[_Shaped, bool]:
         if inputs.keys() != self.signature.inputs.keys():
@@ -158,12 +182,11 @@ class Engine:
             slot = shaped.slots[name]
             on_device |= isinstance(operand, dlpack.View)
             if isinstance(operand, dlpack.View) and operand.strides is None:
-                source = operand.pointer
+                self._stream.copy(self._memory.pointer + slot.offset, operand.pointer, slot.nbytes)
             else:
-                array = operand if isinstance(operand, np.ndarray) else dlpack.download(operand, self._stream)
-                np.copyto(self._staged(shaped, slot), array)
-                source = self._host(shaped).pointer + slot.offset
-            self._stream.copy(self._memory.pointer + slot.offset, source, slot.nbytes)
+                self._upload(
+                    operand if isinstance(operand, np.ndarray) else dlpack.download(operand, self._stream), shaped, slot
+                )
         self._stream.record(self._taken)
         if shaped.graph is None:
             enqueue = functools.partial(shaped.program.enqueue, *self._addresses(shaped), self._stream)

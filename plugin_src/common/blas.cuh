@@ -17,7 +17,7 @@ constexpr cudaDataType kBlasType = std::is_same_v<T, float>           ? CUDA_R_3
                                    : sizeof(T) == 1                   ? CUDA_R_8F_E4M3
                                                                       : CUDA_R_32I;
 
-// out [m, n] = activation(alpha * op(a) * op(b) + bias + residual), for each of `matrices`.
+// out [m, n] = alpha * op(a) * op(b) + bias + residual, for each of `matrices`.
 template <class In, class Out = In>
 struct BlasProduct {
   const In* a;
@@ -27,7 +27,6 @@ struct BlasProduct {
   bool transpose_a = false, transpose_b = false;
   const Out* bias = nullptr;
   const Out* residual = nullptr;
-  bool tanh_gelu = false;
   float alpha = 1;
   int64_t matrices = 1, a_stride = 0, b_stride = 0;
   int candidate = 0;  // which of cuBLASLt's suggestions to run
@@ -57,8 +56,7 @@ class Blas {
     };
     set(CUBLASLT_MATMUL_DESC_TRANSA, p.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, p.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, p.tanh_gelu ? (p.bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU)
-                                                   : (p.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT));
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, p.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
     if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
 
     cublasLtMatrixLayoutOpaque_t a, b, out;

@@ -3,7 +3,7 @@
 // A `Layout` says where each 16-byte chunk of a block goes, and gives a cursor over the runs that it comes from:
 //   int64_t plan(int block_bytes);         // returns the number of blocks
 //   auto locator(int block_bytes) const;   // a function from a chunk's first byte in the block to its Chunk<Cursor>
-//   struct Cursor { const uint8_t* at; int left; void next(const Layout&); };
+//   struct Cursor { const uint8_t* at; int left; void next(const Layout&); bool narrow(const Layout&); };
 #pragma once
 
 #include "common/device.cuh"
@@ -50,7 +50,6 @@ struct Runs {
 
 // Every run starts and ends on 16 bytes.
 struct AlignedReader {
-  static constexpr int kChunks = 4;
   uint4 value;
 
   template <class Cursor, class Layout>
@@ -60,9 +59,27 @@ struct AlignedReader {
   __device__ uint4 finish() const { return value; }
 };
 
-// Every run has 16 bytes or more, so a chunk spans at most two. It reads the aligned words that hold them, and shifts.
+// Runs of any whole number of Units.
+template <class Unit>
+struct UnitReader {
+  Vec<Unit, 16 / sizeof(Unit)> units;
+
+  template <class Cursor, class Layout>
+  __device__ void start(Cursor from, const Layout& layout) {
+#pragma unroll
+    for (Unit& unit : units.at) {
+      if (from.left == 0) from.next(layout);
+      unit = *reinterpret_cast<const Unit*>(from.at);
+      from.at += sizeof(Unit), from.left -= sizeof(Unit);
+    }
+  }
+  __device__ uint4 finish() const { return reinterpret_cast<const uint4&>(units); }
+};
+
+// Where runs have 16 bytes or more, a chunk spans at most two: it reads the aligned words that hold them, and shifts.
+// Narrower ones go by Units.
+template <class Unit>
 struct ShiftingReader {
-  static constexpr int kChunks = 2;
   uint32_t words[2][5] = {};
   int skew[2], split;
 
@@ -79,6 +96,13 @@ struct ShiftingReader {
   }
   template <class Cursor, class Layout>
   __device__ void start(Cursor from, const Layout& layout) {
+    if (from.narrow(layout)) {
+      UnitReader<Unit> units;
+      units.start(from, layout);
+      const uint4 all = units.finish();
+      words[0][0] = all.x, words[0][1] = all.y, words[0][2] = all.z, words[0][3] = all.w, skew[0] = 0, split = 16;
+      return;
+    }
     split = min(from.left, 16);
     read<0>(from.at);
     if (split == 16) return;
@@ -100,32 +124,14 @@ struct ShiftingReader {
   }
 };
 
-// Runs of any whole number of Units.
-template <class Unit>
-struct UnitReader {
-  static constexpr int kChunks = sizeof(Unit) == 4 ? 2 : 1;
-  Vec<Unit, 16 / sizeof(Unit)> units;
-
-  template <class Cursor, class Layout>
-  __device__ void start(Cursor from, const Layout& layout) {
-#pragma unroll
-    for (Unit& unit : units.at) {
-      if (from.left == 0) from.next(layout);
-      unit = *reinterpret_cast<const Unit*>(from.at);
-      from.at += sizeof(Unit), from.left -= sizeof(Unit);
-    }
-  }
-  __device__ uint4 finish() const { return reinterpret_cast<const uint4&>(units); }
-};
-
-template <class Reader, class Layout>
+template <class Reader, int kChunks, class Layout>
 __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layout layout) {
-  Reader readers[Reader::kChunks];
-  uint4* targets[Reader::kChunks] = {};
-  const auto locate = layout.locator(4096 * Reader::kChunks);
+  Reader readers[kChunks];
+  uint4* targets[kChunks] = {};
+  const auto locate = layout.locator(4096 * kChunks);
   wait_for_inputs();
 #pragma unroll
-  for (int i = 0; i < Reader::kChunks; ++i) {
+  for (int i = 0; i < kChunks; ++i) {
     auto [to, bytes, from] = locate(16 * (256 * i + threadIdx.x));
     if (bytes >= 16 && (std::is_same_v<Reader, AlignedReader> || uintptr_t(to) % 16 == 0)) {
       readers[i].start(from, layout);
@@ -139,24 +145,23 @@ __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layou
     }
   }
 #pragma unroll
-  for (int i = 0; i < Reader::kChunks; ++i) {
+  for (int i = 0; i < kChunks; ++i) {
     if (targets[i]) __stwb(targets[i], readers[i].finish());
   }
 }
 
-// `bits` is the OR of every pointer and run length.
+// `bits` is the OR of every pointer and run length. Tactic 1 halves each thread's share.
 template <class Layout>
-void copy_runs(Layout layout, uintptr_t bits, int64_t shortest_run, cudaStream_t stream) {
+void copy_runs(Layout layout, uintptr_t bits, cudaStream_t stream, int tactic = 0) {
   const auto start = [&](auto reader) {
     using Reader = decltype(reader);
-    const int64_t blocks = layout.plan(4096 * Reader::kChunks);
-    enqueue(copy_kernel<Reader, Layout>, {blocks, 256}, stream, layout);
+    const int64_t blocks = layout.plan(4096 * (tactic ? 2 : 4));
+    enqueue(tactic ? copy_kernel<Reader, 2, Layout> : copy_kernel<Reader, 4, Layout>, {blocks, 256}, stream, layout);
   };
-  bits % 16 == 0       ? start(AlignedReader{})
-  : bits % 4 == 0      ? start(UnitReader<uint32_t>{})
-  : shortest_run >= 16 ? start(ShiftingReader{})
-  : bits % 2 == 0      ? start(UnitReader<uint16_t>{})
-                       : start(UnitReader<uint8_t>{});
+  bits % 16 == 0  ? start(AlignedReader{})
+  : bits % 4 == 0 ? start(UnitReader<uint32_t>{})
+  : bits % 2 == 0 ? start(ShiftingReader<uint16_t>{})
+                  : start(ShiftingReader<uint8_t>{});
 }
 
 template <class Source>
@@ -176,6 +181,7 @@ struct GatheredRows {
     int left;
     const uint8_t* const* entry;
     __device__ void next(const GatheredRows& rows) { at = *++entry, left = rows.length.capped.value; }
+    __device__ bool narrow(const GatheredRows& rows) const { return rows.length.capped.value < 16; }
   };
 
   // A block first works out where its rows come from. With very short rows it takes fewer bytes, so that they fit.
@@ -202,14 +208,14 @@ struct GatheredRows {
 // out[row] = in[source(row)], or `zeros` where that is negative. `zeros` is aligned.
 template <class Source>
 void gather_rows(const void* in, void* out, int64_t rows, int64_t row_bytes, Source source, cudaStream_t stream,
-                 const void* zeros = nullptr) {
+                 const void* zeros = nullptr, int tactic = 0) {
   const GatheredRows<Source> layout{static_cast<const uint8_t*>(in),
                                     static_cast<const uint8_t*>(zeros),
                                     static_cast<uint8_t*>(out),
                                     rows * row_bytes,
                                     row_bytes,
                                     source};
-  copy_runs(layout, uintptr_t(in) | uintptr_t(out) | row_bytes, row_bytes, stream);
+  copy_runs(layout, uintptr_t(in) | uintptr_t(out) | row_bytes, stream, tactic);
 }
 
 // The last of `items` whose `start` is at or before `position`.

@@ -217,16 +217,18 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
-// The erf form of GELU. For 16-bit results it is fitted with one hardware tanh; the fit is within 2.6e-5.
+// The erf form of GELU. For 16-bit results it is max(x, 0) - |x| * 2^P(|x|), where P is fitted to within 5e-7.
+// A form with tanh will not do: its small bias on the many negative inputs adds up, and triples Swin's error.
 template <class T>
 __device__ float gelu(float x) {
   if constexpr (sizeof(T) == 4) {
     return 0.5f * x * (1.f + erff(x * 0.70710678f));
   } else {
-    const float square = fminf(x * x, 49.f), half = 0.5f * x;
-    float t = x * fmaf(square, fmaf(square, -3.51516796e-4f, 3.7005646e-2f), 0.797507884f);
-    asm("tanh.approx.f32 %0, %0;" : "+f"(t));
-    return fmaf(half, t, half);
+    const float size = fabsf(x);
+    float power = -0.000473308948f;
+    for (float term : {0.00708455216f, -0.0518273629f, -0.45999247f, -1.15078783f, -1.00003763f})
+      power = fmaf(power, size, term);
+    return fmaf(-size, fast_exp2(power), fmaxf(x, 0.f));
   }
 }
 

@@ -85,13 +85,10 @@ void gemm_with_blas(const P& p, int tactic, const Blas& blas, void* workspace, c
       }
     }
   } else {
-    // cuBLASLt's GELU is the tanh form, within 5e-4 of the erf form: enough for 16 bits, but not for float32.
-    constexpr bool kExactGelu = P::kGelu && sizeof(In) == 4;
-    const BlasProduct<In> product{
-        p.a, p.b, p.out, p.m, p.n, p.k, false, true, p.bias, p.residual, P::kGelu && !kExactGelu};
-    blas.run(product, tf32, blas_workspace, stream);
-    if constexpr (kExactGelu) {
-      const Tensor out{p.out, DType::float32, Format::LINEAR, 1, {p.m * p.n}};
+    blas.run(BlasProduct<In>{p.a, p.b, p.out, p.m, p.n, p.k, false, true, p.bias, p.residual}, tf32, blas_workspace,
+             stream);
+    if constexpr (P::kGelu) {  // cuBLASLt's own is the tanh form
+      const Tensor out{p.out, {}, Format::LINEAR, 1, {p.m * p.n}};
       pointwise<In, In, 1>(&out, out, Gelu<In>{}, stream);
     }
   }

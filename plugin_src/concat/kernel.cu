@@ -9,11 +9,13 @@ struct Parts {
     const uint8_t* in;
     int64_t start, width;
   } parts[kParts];
+  bool narrow = false;
 
   struct Cursor {
     const uint8_t* at;
     int left, part;
     int64_t row;
+    __device__ bool narrow(const Parts& all) const { return all.narrow; }
     __device__ void next(const Parts& all) {
       if (++part == kParts) part = 0, ++row;
       left = min(all.parts[part].width, kLongRun), at = all.parts[part].in + row * all.parts[part].width;
@@ -39,11 +41,11 @@ void launch(const Call& call) {
   const Tensor& out = call.outputs[0];
   Parts all{out.as<uint8_t>(), out.bytes(), out.count(call.attrs.axis) * out.element_size()};
   uintptr_t bits = uintptr_t(out.data);
-  int64_t start = 0, shortest = all.bytes;
+  int64_t start = 0;
   for (int i = 0; i < kParts; ++i) {
     const int64_t width = call.inputs[i].count(call.attrs.axis) * out.element_size();
     all.parts[i] = {call.inputs[i].as<uint8_t>(), start, width};
-    start += width, bits |= uintptr_t(call.inputs[i].data) | width, shortest = std::min(shortest, width);
+    start += width, bits |= uintptr_t(call.inputs[i].data) | width, all.narrow |= width < 16;
   }
-  copy_runs(all, bits, shortest, call.stream);
+  copy_runs(all, bits, call.stream);
 }

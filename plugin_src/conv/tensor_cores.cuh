@@ -25,29 +25,33 @@ struct Depth {
   Div32 block_chunks, slices, groups, splits;
 };
 
-__device__ inline void sync_splits(int splits) {
-#if __CUDA_ARCH__ == 900
-  if (splits > 1) return cooperative_groups::this_cluster().sync();
-#endif
-  __syncthreads();
-}
+// The blocks that split K form a cluster. Each adds up a share of the outputs, from sums that the others send it.
+struct Splits {
+  int count;
 
-// Four sums in shared memory, added up over the blocks that split K.
-__device__ inline Vec<float, 4> sum_of_splits(float* sums, int splits) {
+  __device__ explicit Splits(int count) : count(count) {
 #if __CUDA_ARCH__ == 900
-  if (splits > 1) {
-    Vec<float, 4> total{};
-#pragma unroll
-    for (int rank = 0; rank < 8; ++rank) {
-      const auto part =
-          rank < splits ? load<4>(cooperative_groups::this_cluster().map_shared_rank(sums, rank)) : Vec<float, 4>{};
-      for (int e = 0; e < 4; ++e) total[e] += part[e];
-    }
-    return total;
-  }
+    if (count > 1) asm volatile("barrier.cluster.arrive.relaxed;");
 #endif
-  return load<4>(sums);
-}
+  }
+  __device__ void wait_until_all_have_started() const {
+#if __CUDA_ARCH__ == 900
+    if (count > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+  }
+  __device__ void send(int rank, float* to, const float* pair) const {
+#if __CUDA_ARCH__ == 900
+    if (count > 1) to = cooperative_groups::this_cluster().map_shared_rank(to, rank);
+#endif
+    *reinterpret_cast<float2*>(to) = {pair[0], pair[1]};
+  }
+  __device__ void sync() const {
+#if __CUDA_ARCH__ == 900
+    if (count > 1) return cooperative_groups::this_cluster().sync();
+#endif
+    __syncthreads();
+  }
+};
 
 template <int kTiles_>
 struct ConvTile {
@@ -55,8 +59,11 @@ struct ConvTile {
   static constexpr int kPixels = 8 * kTiles * (8 / kWarpsDown), kOutputs = 32 * kWarpsDown;
   static constexpr int kPasses = ceil_div(kPixels, 32), kOutPitch = kPixels + (kPixels % 16 ? 0 : 8);
 
-  static size_t shared_bytes(int taps) {
-    return std::max<size_t>(kPixels * (256 + (kDeformable ? 24 : 4) * taps), 4 * kOutputs * kOutPitch);
+  // With splits, sums arrive while a block may still be sampling, so they cannot reuse its memory.
+  __host__ __device__ static int sampling_bytes(int taps) { return kPixels * (256 + (kDeformable ? 24 : 4) * taps); }
+  static size_t shared_bytes(int taps, int splits) {
+    return splits > 1 ? sampling_bytes(taps) + 4 * kOutputs * kOutPitch
+                      : std::max(sampling_bytes(taps), 4 * kOutputs * kOutPitch);
   }
 };
 
@@ -71,6 +78,7 @@ __global__ void __launch_bounds__(256)
   auto* places = reinterpret_cast<Vec<uint32_t, kCorners>*>(memory + 256 * kPixels);
   auto* blends = reinterpret_cast<Vec<T, 4>*>(places + kPixels * g.taps.value);
   const auto [cluster, split] = d.splits.divide(blockIdx.x);
+  const Splits splits(d.splits.value);
   const auto [rest, slice] = d.slices.divide(cluster);
   const auto [tile, group] = d.groups.divide(rest);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, chunk = threadIdx.x % 8, gatherer = threadIdx.x / 8;
@@ -205,13 +213,16 @@ __global__ void __launch_bounds__(256)
   }
 
   // Through shared memory, so that a warp writes neighbouring pixels of one channel.
-  auto* staged = reinterpret_cast<float (*)[Tile::kOutPitch]>(memory);
+  auto* staged = reinterpret_cast<float (*)[Tile::kOutPitch]>(
+      memory + (splits.count > 1 ? Tile::sampling_bytes(g.taps.value) : 0));
+  const int share = Tile::kOutputs >> d.splits.shift;
+  splits.wait_until_all_have_started();
 #pragma unroll
-  for (int i = 0; i < 4 * Tile::kTiles; ++i) {
-    const int j = i / 4;
-    const float* pair = &sums[i % 4 / 2][4 * j + i % 2 * 2];
-    store(&staged[first_output + i % 4 * 8 + lane / 4][first_pixel + 8 * j + lane % 4 * 2],
-          Vec<float, 2>{pair[0], pair[1]});
+  for (int i = 0; i < 4; ++i) {
+    const int output = first_output + 8 * i + lane / 4, owner = (output << d.splits.shift) / Tile::kOutputs;
+    float* row = &staged[(int(split) - owner) * share + output][first_pixel + lane % 4 * 2];
+#pragma unroll
+    for (int j = 0; j < Tile::kTiles; ++j) splits.send(owner, row + 8 * j, &sums[i / 2][4 * j + i % 2 * 2]);
   }
   const int outputs = g.out_channels / g.groups, count = min(outputs - int(slice) * Tile::kOutputs, Tile::kOutputs);
   const int first_channel = group * outputs + slice * Tile::kOutputs;
@@ -223,12 +234,18 @@ __global__ void __launch_bounds__(256)
   for (int e = 0; e < 4; ++e) {
     if (origin + pixel + e < g.pixels && (e == 0 || !together)) to[e] = g.result(origin + pixel + e);
   }
-  sync_splits(d.splits.value);
+  splits.sync();
   if (threadIdx.x < kAcross * kDown) {
 #pragma unroll 2
-    for (int output = split * kDown + threadIdx.x / kAcross; output < count; output += kDown * d.splits.value) {
-      auto values = sum_of_splits(&staged[output][pixel], d.splits.value);
+    for (int row = threadIdx.x / kAcross, output = split * share + row; row < share && output < count;
+         row += kDown, output += kDown) {
       const float bias = g.bias ? float(g.bias[first_channel + output]) : 0.f;
+      auto values = load<4>(&staged[row][pixel]);
+#pragma unroll 7
+      for (int other = 1; other < splits.count; ++other) {
+        const auto more = load<4>(&staged[other * share + row][pixel]);
+        for (int e = 0; e < 4; ++e) values[e] += more[e];
+      }
       for (float& value : values.at) value += bias;
       const auto rounded = convert<T>(values);
       const int64_t offset = (first_channel + output) * g.plane.value;
@@ -239,10 +256,6 @@ __global__ void __launch_bounds__(256)
       }
     }
   }
-#if __CUDA_ARCH__ == 900
-  // The others may still be reading this block's sums.
-  if (d.splits.value > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-#endif
 }
 
 // A tactic is a tile and, from sm_90 on, a number of splits: 1, 2, 4 or 8.
@@ -259,7 +272,8 @@ struct ConvTiles {
   template <class Tile>
   static double cost(const Geometry& g, const Depth& d) {
     const int steps = d.segments * d.steps, splits = d.splits.value;
-    if (Tile::shared_bytes(g.taps.value) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) || splits > steps)
+    if (Tile::shared_bytes(g.taps.value, d.splits.value) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) ||
+        splits > steps)
       return kNever;
     const int waves = ceil_div(blocks<Tile>(g, d), splits > 2 ? sm_count() * 7 / 8 : sm_count());
     const double step = 300 + 50 * kWarpsDown + Tile::kPixels * (3 + 2 * Geometry::kCorners);
@@ -268,8 +282,9 @@ struct ConvTiles {
   }
   template <class Tile>
   static void start(const Geometry& g, const Depth& d, const T* x, const uint4* filter, cudaStream_t stream) {
-    enqueue(tensor_core_kernel<Tile>, {blocks<Tile>(g, d), 256, Tile::shared_bytes(g.taps.value), int(d.splits.value)},
-            stream, g, d, x, filter);
+    enqueue(tensor_core_kernel<Tile>,
+            {blocks<Tile>(g, d), 256, Tile::shared_bytes(g.taps.value, d.splits.value), int(d.splits.value)}, stream, g,
+            d, x, filter);
   }
   // `index` is that of a tactic, or negative for the cheapest.
   static void run(const Geometry& g, Depth d, const T* x, const uint4* filter, int index, cudaStream_t stream) {

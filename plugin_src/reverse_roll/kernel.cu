@@ -13,10 +13,13 @@ size_t workspace_size(const Call& call) {
   return kPartition && x.rows() != call.outputs[0].rows() ? x.dim(-1) * x.element_size() : 0;
 }
 
+int tactics(const Call&) { return 1; }
+
 void launch(const Call& call) {
   const Tensor &x = call.inputs[0], &out = call.outputs[0];
   const Attrs& a = call.attrs;
   const Source source{WindowGrid(a.height, a.width, a.window_size, a.shift_size)};
   if (const size_t zeros = workspace_size(call)) check(cudaMemsetAsync(call.workspace, 0, zeros, call.stream));
-  gather_rows(x.data, out.data, out.rows(), x.dim(-1) * x.element_size(), source, call.stream, call.workspace);
+  gather_rows(x.data, out.data, out.rows(), x.dim(-1) * x.element_size(), source, call.stream, call.workspace,
+              call.tactic);
 }

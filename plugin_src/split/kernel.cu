@@ -20,6 +20,7 @@ struct Parts {
     int left, width;
     int64_t gap;
     __device__ void next(const Parts&) { at += left + gap, left = width; }
+    __device__ bool narrow(const Parts&) const { return width < 16; }
   };
 
   int64_t plan(int block_bytes) {
@@ -42,6 +43,8 @@ struct Parts {
   }
 };
 
+int tactics(const Call&) { return 1; }
+
 void launch(const Call& call) {
   const Tensor& x = call.inputs[0];
   const int axis = call.attrs.axis;
@@ -49,11 +52,11 @@ void launch(const Call& call) {
   // With a multiple of 128 rows, every part's share of a group starts on a cache line.
   all.group_rows = std::min(all.outer, 128 * ceil_div(16 << 10, all.row_bytes));
   uintptr_t bits = uintptr_t(x.data);
-  int64_t offset = 0, shortest = all.row_bytes;
+  int64_t offset = 0;
   for (int i = 0; i < kParts; ++i) {
     const int64_t width = call.outputs[i].count(axis) * x.element_size();
     all.parts[i] = {call.outputs[i].as<uint8_t>(), offset, width};
-    offset += width, bits |= uintptr_t(call.outputs[i].data) | width, shortest = std::min(shortest, width);
+    offset += width, bits |= uintptr_t(call.outputs[i].data) | width;
   }
-  copy_runs(all, bits, shortest, call.stream);
+  copy_runs(all, bits, call.stream, call.tactic);
 }

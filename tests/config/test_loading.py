@@ -94,6 +94,7 @@ BOMB = "params:\n  a0: &a0 [1, 1]\n" + "".join(f"  a{i}: &a{i} [*a{i - 1}, *a{i 
         ("extends: gone.yaml\n", ":1: extends: cannot read"),
         ("a: !!python/object/apply:os.getcwd []", "tags"),
         ("a: " + "[" * 50 + "]" * 50, "nested more than 40"),
+        ("params:\n  a0: 1\n" + "".join(f"  a{i + 1}: [$(a{i})]\n" for i in range(2000)), "nested more than 40"),
         (BOMB, "more than 1,000,000 values"),
         (BLOCKS.replace("repeat: 2", "repeat: 1000000000"), "more than 50,000"),
         (BLOCKS.replace("block: residual", "block: stage"), "a cycle: stage -> stage"),

@@ -109,3 +109,10 @@ def test_dynamic_batch_height_and_width(form, batch, sides):
 def test_builds_with_tensorrt_rtx(tmp_path, op, precision):
     dynamic_map(op, precision, 2, (8, 8))[0].build_with_rtx(tmp_path)
     case(op, precision, 2, CHANNELS[1], (8, 9), (3, 2), PLAIN, (False, False))[0].build_with_rtx(tmp_path)
+
+
+@pytest.mark.gpu
+def test_the_portable_twin_of_the_hopper_kernel():
+    model, expected = case("deformable_conv", "fp16", 3, CHANNELS[4], (12, 10), (3, 3), PLAIN)
+    model.extra = {"builder": {"portable": True}}
+    model.check("plugin", expected)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -26,3 +27,9 @@ def test_binary_ops_broadcast(form, precision, op, shape, data, as_weight):
     x, y = noise(left, precision), noise(right[data.draw(st.integers(0, len(shape))) :], precision, seed=1)
     model = one_op(op, [x], {}, {"y": y}, precision) if as_weight else one_op(op, [x, y], precision=precision)
     model.check(form, getattr(torch, op)(double(x), double(y)))
+
+
+@pytest.mark.gpu
+def test_gelu_is_right_in_its_negative_tail():
+    x = np.linspace(-4, -2, 512).astype("float16")
+    one_op("gelu", [x], precision="fp16").check("plugin", torch.nn.functional.gelu(double(x)), tolerance=4e-4)

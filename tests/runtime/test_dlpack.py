@@ -24,3 +24,11 @@ def test_a_capsule_keeps_its_owner_alive_until_the_reader_is_done():
     del tensor
     gc.collect()
     assert alive() is None
+
+
+def test_pytorchs_table_of_c_functions_describes_a_tensor_alike():
+    x = torch.zeros(4, 6, dtype=torch.float16)[1:].T
+    dlpack._exchange(torch.Tensor).describe(x, tensor := dlpack._Tensor())
+    fast, plain = dlpack._view(x, tensor), dlpack.view(x.__dlpack__())
+    assert (fast.pointer, fast.dtype, fast.shape, fast.strides) == (plain.pointer, "float16", (6, 3), [1, 6])
+    assert dlpack.on_gpu(x, None, None) is None and dlpack.on_gpu(x.numpy(), None, None) is None

@@ -1,3 +1,4 @@
+import json
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from cuda.bindings import driver as cu
 import pipeline
 from pipeline.runtime.engine import UnverifiedWarning
 from pipeline.runtime.gpu import ok, result_pool
-from tests.harness import cli, error_of, noise
+from tests.harness import cli, error_of, noise, one_op
 from tests.swin import small_swin
 
 pytestmark = pytest.mark.gpu
@@ -145,3 +146,17 @@ def test_changing_shapes_leaks_no_memory(engine):
 
     (pool, free, host), (later_pool, later_free, later_host) = held_after(500), held_after(10_000)
     assert later_pool <= pool and later_free >= free - (2 << 20) and later_host <= host + (2 << 20)
+
+
+def test_tactics_are_timed_at_min_opt_and_max(built):
+    tuned = json.loads((built[0].path / "plan.json").read_text())["tuned"]
+    assert [entry["dims"] for entry in tuned] == [{"batch": 1}, {"batch": 3}, {"batch": 9}]
+    assert {name for entry in tuned for name in entry["tactics"]} <= {op["name"] for op in built[0].manifest["ops"]}
+
+
+def test_large_host_arrays_and_one_engines_results_as_anothers_inputs(tmp_path):
+    x = noise((7, 300_001))
+    engine = pipeline.load(pipeline.verify(one_op("relu", [x]).write(tmp_path, backend="cuda"), out=tmp_path / "out"))
+    for array in (x, np.asfortranarray(x)):
+        np.testing.assert_array_equal(engine(x0=array)["y"], x.clip(0))
+    np.testing.assert_array_equal(engine(x0=engine(x0=torch.from_numpy(x).cuda())["y"])["y"].numpy(), x.clip(0))

@@ -3,7 +3,10 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.runtime.launcher import share_buffers
 from pipeline.runtime.memory import ALIGNMENT, Lifetime, place
+from pipeline.runtime.plugins import PluginSpec
+from pipeline.specs import Spec
 
 
 @settings(max_examples=300)
@@ -19,3 +22,17 @@ def test_tensors_alive_together_never_overlap(items):
 
 def test_a_chain_needs_room_for_two():
     assert place(Lifetime(step, 1024, step, step + 1) for step in range(100))[1] == 2048
+
+
+def test_an_in_place_result_takes_its_operands_buffer_only_once_that_is_free():
+    spec = Spec("float32", (4,))
+    plain, in_place = (PluginSpec("", "", (), b"", (), [None, spec], [spec], aliases) for aliases in ([], [(0, 1)]))
+    steps = [
+        (in_place, ["x", "a"]),
+        (in_place, ["a", "b"]),
+        (in_place, ["b", "c"]),
+        (plain, ["b", "d"]),
+        (in_place, ["d", "y"]),
+    ]
+    buffers, homes = share_buffers(steps, ["y"])
+    assert homes == {"a": "a", "b": "a", "c": "c", "d": "d"} and buffers["a"] == (spec, 0, 3)

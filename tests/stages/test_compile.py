@@ -67,11 +67,14 @@ def test_without_nvcc_it_says_how_to_get_it(tmp_path):
     assert done.returncode == 3 and "pip install 'cuda-toolkit" in done.stderr
 
 
-def test_swins_kernels_compile_for_every_architecture(tmp_path):
+@pytest.mark.parametrize(
+    ("embed", "settings"), [(32, {}), (32, {"builder.fuse": False}), (96, {}), (96, {"precision": "int8"})], ids=str
+)
+def test_swins_kernels_compile_for_every_architecture(tmp_path, embed, settings):
     architectures = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
-    overrides = {"backend": "cuda", "builder.architectures": architectures}
-    path, _ = small_swin(tmp_path)
-    for fuse in (True, False):
-        for library in pipeline.compile(path, overrides | {"builder.fuse": fuse}).libraries.values():
-            content = library.read_bytes()
-            assert all(f"-arch {name}".encode() in content for name in architectures), library
+    path, _ = small_swin(tmp_path) if embed == 32 else small_swin(tmp_path, embed=96, depths=(2,), heads=(3,))
+    for library in pipeline.compile(
+        path, {"backend": "cuda", "builder.architectures": architectures, **settings}
+    ).libraries.values():
+        content = library.read_bytes()
+        assert all(f"-arch {name}".encode() in content for name in architectures), library
