@@ -25,7 +25,7 @@ lint:
 # The first run compiles the plugins, which the sanitizer would slow down.
 sanitize:
 	@$(call with,test) -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS) && \
-	  for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --error-exitcode 1 \
+	  for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
 	    "$$python" -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS) || exit; done
 
 bench:

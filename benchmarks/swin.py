@@ -157,10 +157,10 @@ def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> It
             )
         )
 
-    engines = {case: engine(case.model, case.precision) for case in cases}
     references = {model: timm_model(model, path) for model, path in weights.items()}
     memory = {case: {form: peer.memory for form, peer in forms.items()} for case, forms in peers.items()}
-    for case, ours in engines.items():
+    for case in cases:  # the peers have all compiled, so the GPU is quiet
+        ours = engine(case.model, case.precision)
         inputs = {"image": _images(case.model, case.batch)}
         expected = references[case.model](inputs["image"])
         pairs = zip(ours(**inputs).values(), expected if case.model == "backbone" else [expected], strict=True)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import yaml
 from cuda.bindings import driver as cu
+from hypothesis import settings
 
 import pipeline
 from pipeline.checks.cpu import CpuModel
@@ -32,6 +33,11 @@ GUARD = 256
 precisions = pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 forms = pytest.mark.parametrize("form", ["native", pytest.param("plugin", marks=pytest.mark.gpu)])
 needs_rtx = pytest.mark.skipif(not editions.installed_version("tensorrt-rtx"), reason="TensorRT-RTX is not installed")
+
+
+def many(count, fewer):
+    """`make sanitize` takes the smaller number, as its tools are slow."""
+    return count if settings.default.max_examples > 2 else fewer
 
 
 def noise(shape, precision="fp32", seed=0, scale=1.0):

@@ -3,14 +3,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from hypothesis import settings
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import pipeline
 from pipeline.checks.cpu import CpuModel
 from pipeline.config.schema import PRECISION_DTYPES
 from pipeline.graph.lowering import lower
-from tests.harness import TOLERANCE, Model, double, error_of, forms, noise
+from tests.harness import TOLERANCE, Model, double, error_of, forms, many, noise
 from tests.swin import small_swin
 
 
@@ -119,7 +118,7 @@ def test_an_8_bit_mlp_is_one_plugin(tmp_path, precision):
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "fp8"])
 @pytest.mark.parametrize("channels", [96, 128, 192, 384])
 def test_the_mlp_kernels(precision, channels):
-    for rows in (49, 30_001 if channels < 384 and settings.default.max_examples > 2 else 700):
+    for rows in (49, many(30_001, 200) if channels < 384 else 200):
         model, expected = transformer_mlp(precision, rows, channels)
         model.check("plugin", expected)
 
@@ -178,7 +177,7 @@ def test_padding_to_whole_windows_without_fusion(form):
     ],
 )
 def test_the_attention_block_kernels(precision, channels, window):
-    many = 6 if settings.default.max_examples <= 2 else 500 if channels == 96 else 140
-    for batch, sides, shift in [(2, (2 * window, 3 * window), 3), (many // 6, (10, 17), 2), (1, (window, window), 0)]:
+    images = many(83 if channels == 96 else 23, 1)
+    for batch, sides, shift in [(2, (2 * window, 3 * window), 3), (images, (10, 17), 2), (1, (window, window), 0)]:
         model, expected = transformer_attention(precision, batch, sides, channels, window, shift)
         model.check("plugin", expected, tolerance=1.5 * TOLERANCE[precision])

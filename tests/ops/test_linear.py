@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.harness import double, error_of, forms, noise, one_op, precisions
+from tests.harness import double, error_of, forms, many, noise, one_op, precisions
 
 
 @forms
@@ -16,8 +16,8 @@ from tests.harness import double, error_of, forms, noise, one_op, precisions
     features=st.sampled_from([7, 8, 96, 288, 1000]),
     biased=st.booleans(),
 )
-@example(rows=20_000, depth=96, features=384, biased=True)  # many tiles for each block
-@example(rows=130, depth=200, features=4000, biased=True)  # several panels of columns
+@example(rows=many(20_000, 3000), depth=96, features=384, biased=True)  # many tiles for each block
+@example(rows=130, depth=200, features=many(4000, 1000), biased=True)  # several panels of columns
 def test_agrees_with_pytorch(form, precision, epilogue, rows, depth, features, biased):
     x, weight = noise((2, rows, depth), precision), noise((features, depth), precision, scale=depth**-0.5)
     bias = noise((features,), precision) if biased else None
@@ -34,7 +34,7 @@ def test_agrees_with_pytorch(form, precision, epilogue, rows, depth, features, b
 @given(
     rows=st.sampled_from([9, 130, 777]), depth=st.sampled_from([13, 96, 1024]), features=st.sampled_from([7, 96, 1000])
 )
-@example(rows=9000, depth=200, features=384)
+@example(rows=many(9000, 300), depth=200, features=384)
 def test_in_8_bits(form, precision, epilogue, rows, depth, features):
     x, weight = noise((rows, depth), "fp16"), noise((features, depth), "fp16", scale=depth**-0.5)
     bias, residual = noise((features,), "fp16"), [noise((rows, features), "fp16", 1)] * (epilogue == "residual")

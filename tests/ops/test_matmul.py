@@ -3,7 +3,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.harness import dynamic, forms, needs_rtx, noise, one_op, precisions
+from tests.harness import dynamic, forms, many, needs_rtx, noise, one_op, precisions
 
 BATCHES = [((), ()), ((3,), ()), ((), (2,)), ((33,), (33,)), ((2, 1), (1, 3)), ((2, 3), (3,))]
 sizes = st.sampled_from([1, 5, 16, 33, 144, 272])
@@ -37,7 +37,7 @@ def test_floating(form, precision, batches, size, transposes, alpha, as_weight):
 
 @forms
 @products
-@example(batches=BATCHES[0], size=(3000, 1056, 272), transposes=(False, True), alpha=1.0, as_weight=False)
+@example(batches=BATCHES[0], size=(many(3000, 300), 1056, 272), transposes=(False, True), alpha=1.0, as_weight=False)
 @example(batches=BATCHES[3], size=(144, 272, 33), transposes=(True, False), alpha=-1.5, as_weight=False)
 @example(batches=BATCHES[4], size=(33, 5, 144), transposes=(False, False), alpha=1.0, as_weight=True)
 @example(batches=BATCHES[1], size=(5, 33, 5), transposes=(True, False), alpha=1.0, as_weight=True)
