@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import numpy as np
 import timm
 import torch
 from safetensors.torch import load_file, save_file
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 import pipeline
 from benchmarks.measure import Result, Timer, checked, engine_timer, graph_timer, medians, relative_error
 from pipeline.checks.metrics import DEFAULTS
+from pipeline.checks.photos import list_photos, read_photo
+from pipeline.config.schema import Images
 from pipeline.graph.weights import download
 from pipeline.runtime.engine import Engine
 from pipeline.stages.build import start_engine
@@ -96,15 +100,21 @@ def timm_model(model: str, weights: Path | None = None, fused_attention: bool = 
     return (Backbone(network) if model == "backbone" else network).cuda()
 
 
-def _images(model: str, batch: int) -> torch.Tensor:
-    return torch.randn(batch, 3, *_sides(model), device="cuda")
+def _photos(model: str, batch: int) -> torch.Tensor:
+    """The shipped photos, then crops of them. The accuracy limits are for real images; on noise, 8 bits miss them."""
+    paths, random = list_photos(CONFIGS / "photos"), np.random.default_rng(0)
+    options, shape = Images(mean=IMAGENET_DEFAULT_MEAN, std=IMAGENET_DEFAULT_STD), (3, *_sides(model))
+    rows = [
+        read_photo(paths[i % len(paths)], shape, options, random if i >= len(paths) else None) for i in range(batch)
+    ]
+    return torch.from_numpy(np.ascontiguousarray(np.stack(rows))).cuda()
 
 
 def _serve_peer(pipe: Connection, model: str, batch: int, weights: Path, fused_attention: bool) -> None:
     """Compiles, says how much memory a call takes, and then times on request."""
     torch.set_num_threads(1)
     network = timm_model(model, weights, fused_attention).half()
-    call = functools.partial(torch.compile(network, dynamic=False), _images(model, batch).half())
+    call = functools.partial(torch.compile(network, dynamic=False), _photos(model, batch).half())
     call()
     torch.cuda.reset_peak_memory_stats()
     call()
@@ -161,7 +171,7 @@ def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> It
     memory = {case: {form: peer.memory for form, peer in forms.items()} for case, forms in peers.items()}
     for case in cases:  # the peers have all compiled, so the GPU is quiet
         ours = engine(case.model, case.precision)
-        inputs = {"image": _images(case.model, case.batch)}
+        inputs = {"image": _photos(case.model, case.batch)}
         expected = references[case.model](inputs["image"])
         pairs = zip(ours(**inputs).values(), expected if case.model == "backbone" else [expected], strict=True)
         error = max(checked(relative_error(*pair), DEFAULTS[case.precision][0], str(case)) for pair in pairs)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -134,10 +133,16 @@ def download(array: View, stream: Stream) -> np.ndarray:
     return np.ndarray(array.shape, dtype, span, -first * dtype.itemsize, [s * dtype.itemsize for s in array.strides])
 
 
+def _free(pointer: int, ready: Event, readers: set[int]) -> None:
+    """In the order of the default stream, after the writer and every reader. Other readers' streams may be gone."""
+    cu.cuStreamWaitEvent(cu.CU_STREAM_LEGACY, ready.handle, 0)
+    if readers - {cu.CU_STREAM_LEGACY}:
+        cu.cuCtxSynchronize()
+    cu.cuMemFreeAsync(pointer, cu.CU_STREAM_LEGACY)
+
+
 class CudaArray:
     """A result on the GPU. `torch.from_dlpack` and `cupy.from_dlpack` take it without a copy."""
-
-    pointer = 0
 
     def __init__(self, source: int, shape: tuple[int, ...], dtype: str, stream: Stream, pool: Any) -> None:
         """Copies from `source`, in the order of `stream`."""
@@ -145,8 +150,9 @@ class CudaArray:
         self.nbytes = math.prod(shape) * DTYPES[dtype].size
         self._readers: set[int] = set()
         self.pointer = int(ok(cu.cuMemAllocFromPoolAsync(self.nbytes, pool, stream.handle)))
-        stream.copy(self.pointer, source, self.nbytes)
         self._ready = Event(stream.gpu)
+        stream.gpu.owns(self, _free, self.pointer, self._ready, self._readers)
+        stream.copy(self.pointer, source, self.nbytes)
         stream.record(self._ready)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -173,17 +179,6 @@ class CudaArray:
             ok(cu.cuEventSynchronize(self._ready.handle))
             ok(cu.cuMemcpyDtoH(array.ctypes.data, self.pointer, self.nbytes))
         return array
-
-    def _free(self) -> None:
-        """In the order of the default stream, after the writer and every reader. Other readers' streams may be gone."""
-        cu.cuStreamWaitEvent(cu.CU_STREAM_LEGACY, self._ready.handle, 0)
-        if self._readers - {cu.CU_STREAM_LEGACY}:
-            cu.cuCtxSynchronize()
-        cu.cuMemFreeAsync(self.pointer, cu.CU_STREAM_LEGACY)
-
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if self.pointer and not exiting():
-            self._stream.gpu.release(self._free)
 
     def __repr__(self) -> str:
         return f"CudaArray({self.dtype}{list(self.shape)}, device {self._stream.gpu.index})"

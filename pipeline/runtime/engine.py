@@ -93,6 +93,9 @@ class Engine:
             self._executor: Executor = (Launcher if manifest["backend"] == "cuda" else TensorRT)(
                 bundle, gpu, self._stream
             )
+        # Its last call may still be running, so all that it owns stays until the stream has drained. This cannot be
+        # `__del__`, which in a reference cycle runs after the stream's own finalizer.
+        gpu.owns(self, lambda owned: cu.cuStreamSynchronize(owned["_stream"].handle), vars(self))
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         """NumPy in, NumPy out. If any input is on the GPU, the results are `CudaArray`s, and may still be on their way.
@@ -228,10 +231,6 @@ class Engine:
             self._shapes.popitem(last=False)
         self._shapes[shapes] = shaped
         return shaped
-
-    def __del__(self) -> None:
-        if hasattr(self, "_stream"):  # its last call may still be using the memory that is about to go
-            cu.cuStreamSynchronize(self._stream.handle)
 
 
 def load(path: str | Path | Bundle, device: int = 0) -> Engine:

@@ -218,7 +218,7 @@ __device__ inline float fast_exp2(float x) {
 }
 
 // The erf form of GELU. For 16-bit results it is max(x, 0) - |x| * 2^P(|x|), where P is fitted to within 5e-7.
-// A form with tanh will not do: its small bias on the many negative inputs adds up, and triples Swin's error.
+// A form with tanh is biased on the many negative inputs, and that adds up: 1e-5 in the tanh is 1e-3 in Swin's logits.
 template <class T>
 __device__ float gelu(float x) {
   if constexpr (sizeof(T) == 4) {

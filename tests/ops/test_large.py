@@ -53,7 +53,8 @@ def test_reverse_roll(tmp_path, precision):
 def test_matmul(tmp_path, precision, attrs):
     (x, y), (z,) = run(tmp_path, "matmul", precision, [(2**20 + 77, 32), (2064, 32)], {"transpose_y": True, **attrs})
     for rows in (slice(0, 500), slice(-500, None)):
-        assert torch.equal(z[rows].float(), (x[rows].float() @ y.float().T).clamp(-128, 127))
+        exact = x[rows].float() @ y.float().T
+        assert torch.equal(z[rows].float(), exact.clamp(-128, 127) if precision == "int8" else exact)
 
 
 def test_deformable_conv(tmp_path):

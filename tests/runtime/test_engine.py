@@ -1,6 +1,8 @@
+import gc
 import json
 import shutil
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,9 +12,10 @@ import torch
 from cuda.bindings import driver as cu
 
 import pipeline
+from pipeline.backends.selection import cannot_run
 from pipeline.runtime.engine import UnverifiedWarning
-from pipeline.runtime.gpu import ok, result_pool
-from tests.harness import cli, error_of, noise, one_op
+from pipeline.runtime.gpu import get_gpu, ok, result_pool
+from tests.harness import cli, error_of, needs_rtx, noise, one_op
 from tests.swin import small_swin
 
 pytestmark = pytest.mark.gpu
@@ -160,3 +163,23 @@ def test_large_host_arrays_and_one_engines_results_as_anothers_inputs(tmp_path):
     for array in (x, np.asfortranarray(x)):
         np.testing.assert_array_equal(engine(x0=array)["y"], x.clip(0))
     np.testing.assert_array_equal(engine(x0=engine(x0=torch.from_numpy(x).cuda())["y"])["y"].numpy(), x.clip(0))
+
+
+@needs_rtx
+def test_a_tensorrt_rtx_engine_runs(tmp_path):
+    if reason := cannot_run("tensorrt-rtx", get_gpu()):
+        pytest.skip(reason)
+    path, forward = small_swin(tmp_path)
+    engine = pipeline.load(pipeline.build(path, {"backend": "tensorrt-rtx", "impl": "native"}, tmp_path / "bundle"))
+    for batch in (1, 9, 4):
+        assert error_of(engine(image=images(batch))["logits"], forward(images(batch))) < 1e-2
+
+
+def test_an_engine_and_its_results_can_be_collected_from_a_cycle(built):
+    cycle = [pipeline.load(built[0])]
+    cycle += [cycle[0](image=torch.from_numpy(images(2)).cuda()), cycle]
+    stream = weakref.ref(cycle[0]._stream)
+    del cycle
+    gc.collect()
+    assert stream() is None
+    assert error_of(pipeline.load(built[0])(image=images(2))["logits"], built[1](images(2))) < 5e-3
