@@ -28,8 +28,6 @@ class Search:
         reference = CpuModel(float32_reference(source))
         self.expected = [reference(**batch) for batch in batches]
         self.free = [node for node in source.nodes if "precision" not in node.pinned and raisable(source, node)]
-        self.sensitivity: dict[tuple[str, str], float] = {}
-        """By op and precision, the error when that op alone is not float32."""
         self._errors: dict[frozenset, float] = {}
 
     def error(self, precisions: Precisions) -> float:
@@ -53,11 +51,12 @@ class Search:
     def _fewest(self, base: Precisions, candidates: Precisions, higher: str, target: float) -> Precisions:
         """`candidates` have the precisions given. Raises the most sensitive of them, on top of `base`."""
         exact = {node.name: "fp32" for node in self.source.nodes if raisable(self.source, node)}
+        sensitivity: dict[str, float] = {}  # the error when that op alone is not float32
         with progress("measuring sensitivity", len(candidates)) as advance:
             for name, precision in candidates.items():
-                self.sensitivity[name, precision] = self.error(exact | {name: precision})
+                sensitivity[name] = self.error(exact | {name: precision})
                 advance()
-        order = sorted(candidates, key=lambda name: -self.sensitivity[name, candidates[name]])
+        order = sorted(candidates, key=lambda name: -sensitivity[name])
 
         def passes(count: int) -> bool:
             return self.error(base | dict.fromkeys(order[:count], higher)) <= target
