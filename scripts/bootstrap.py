@@ -15,11 +15,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
+# What a Python must have to be used as it is. The tests skip what needs the rest of their extra.
 MODULES = {
     "base": "cuda.bindings cuda.pathfinder cutlass_library filelock huggingface_hub jinja2 ml_dtypes numpy onnx "
-    "onnx_ir onnxruntime PIL pydantic rich safetensors typer yaml",
+    "onnx_ir onnxruntime onnxscript PIL pydantic rich safetensors typer yaml",
     "bench": "timm torch torchvision",
-    "test": "hypothesis pytest timm torch torchvision",
+    "test": "hypothesis pytest timm torch torchvision transformers",
     "lint": "clang_format mypy ruff",
 }
 
