@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import VerificationError
-from pipeline.runtime.bundle import ENGINE_FILE, WEIGHTS_FILE
 from pipeline.stages.flow import run
 from pipeline.stages.validate import validate
 
@@ -16,7 +15,7 @@ def compare_precisions(
     overrides: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
 ) -> dict[str, dict[str, Any]]:
-    """Each precision's report with its `size_bytes`, or its `failure`. The bundles stay, in `out`/PRECISION."""
+    """Each precision's report, or its `failure`. The bundles stay, in `out`/PRECISION."""
     variants = [{**(overrides or {}), "precision": precision} for precision in precisions]
     configs = [validate(config, variant).config for variant in variants]
     reports: dict[str, dict[str, Any]] = {}
@@ -27,6 +26,5 @@ def compare_precisions(
         except VerificationError as error:
             reports[precision] = {"failure": str(error)}
             continue
-        engine = bundle.path / (WEIGHTS_FILE if bundle.manifest["backend"] == "cuda" else ENGINE_FILE)
-        reports[precision] = bundle.report | {"size_bytes": engine.stat().st_size}
+        reports[precision] = bundle.report
     return reports

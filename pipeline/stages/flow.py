@@ -1,6 +1,7 @@
 """Runs the stages in order, and skips each one whose result the bundle already holds."""
 
 import contextlib
+import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +12,20 @@ from pipeline.errors import InputError, MachineError, VerificationError
 from pipeline.files import write_json
 from pipeline.graph.precision import eight_bit_share, with_precisions
 from pipeline.report.progress import note, progress
-from pipeline.runtime.bundle import MANIFEST_FILE, OVERRIDES_FILE, PAGE_FILE, REPORT_FILE, Bundle
+from pipeline.runtime.bundle import (
+    ENGINE_FILE,
+    MANIFEST_FILE,
+    OVERRIDES_FILE,
+    PAGE_FILE,
+    REPORT_FILE,
+    WEIGHTS_FILE,
+    Bundle,
+)
 from pipeline.stages import publishing
 from pipeline.stages.build import build_bundle, fingerprint
 from pipeline.stages.compile import Compiled, compile_plugins
 from pipeline.stages.mend import proposals, write_overrides
-from pipeline.stages.profile import profile_bundle, profile_key
+from pipeline.stages.profile import profile_bundle, profile_key, trace_errors
 from pipeline.stages.validate import validate
 from pipeline.stages.verify import verification_key, verify_bundle
 
@@ -38,6 +47,11 @@ def _is_current(report: Mapping[str, Any], section: str, key: str) -> bool:
     return (report.get(section) or {}).get("key") == key
 
 
+def _config(compiled: Compiled) -> dict[str, Any]:
+    """As JSON holds it."""
+    return json.loads(json.dumps(compiled.validated.config.tree, default=str), parse_constant=str)
+
+
 def _finish(compiled: Compiled, bundle: Bundle, report: Mapping[str, Any], stamp: str) -> None:
     from pipeline.report.page import write_page  # Jinja is slow to import, and a rerun does not need it
 
@@ -47,12 +61,16 @@ def _finish(compiled: Compiled, bundle: Bundle, report: Mapping[str, Any], stamp
     cause = compiled.gpu if isinstance(compiled.gpu, str) else "the stage was not asked for"
     missing = {"verify on a GPU": not verification or verification["mode"] != "gpu", "profile": not profile}
     whole = {
-        **{key: bundle.manifest[key] for key in ("name", "backend", "verified", "ops")},
+        **{key: bundle.manifest[key] for key in ("name", "backend", "verified", "tools")},
+        "size_bytes": (bundle.path / (WEIGHTS_FILE if compiled.backend == "cuda" else ENGINE_FILE)).stat().st_size,
         "eight_bit_share": eight_bit_share(compiled.validated.network),
         "raised": report.get("raised", {}),
         "verification": verification,
+        "error_by_op": report.get("error_by_op"),
         "profile": profile,
         "not_run": {stage: cause for stage, skipped in missing.items() if skipped},
+        "ops": bundle.manifest["ops"],
+        "config": _config(compiled),
     }
     write_json(bundle.path / REPORT_FILE, whole)
     write_page(bundle.path / PAGE_FILE, whole, bundle.manifest, compiled.validated.config.tree)
@@ -101,7 +119,7 @@ def run(
         verifying = goal != "build" and not _is_current(report, "verification", verification_key(compiled))
         stale_profile = not _is_current(report, "profile", profile_key(compiled))
         profiling = goal == "profile" or (goal == "engine" and on_gpu and stale_profile)
-        if old and not verifying and not profiling:
+        if old and not verifying and not profiling and report.get("config") == _config(compiled):
             note("build", "nothing changed; the results below are those stored in the bundle")
             return old
         if verifying and report.get("raised"):  # the search was for other limits or data
@@ -115,7 +133,7 @@ def run(
         try:
             if verifying:
                 compiled, bundle, found = _verify(compiled, bundle)
-                report = (found if found["raised"] else report) | found
+                report = (found if found["raised"] else report) | found | {"error_by_op": trace_errors(compiled)}
                 profiling |= bool(found["raised"]) and goal == "engine" and on_gpu
         except VerificationError:
             if old and old.manifest["verified"] == "no":
