@@ -1,7 +1,9 @@
 """The errors that users see. Each kind has its own exit code."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 
@@ -27,6 +29,18 @@ class VerificationError(PipelineError):
     """The engine disagrees with the float32 reference."""
 
     exit_code = 4
+
+
+@contextlib.contextmanager
+def needing_space() -> Iterator[None]:
+    """Turns a full disk into a MachineError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        advice = "Free some space for the output, the cache (TRT_PIPELINE_CACHE) and temporary files (TMPDIR)"
+        raise MachineError(f"out of disk space: {error}. {advice}") from None
 
 
 @dataclass(frozen=True)

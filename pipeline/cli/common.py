@@ -1,7 +1,6 @@
 """What every command shares: the app, the common options, and errors as exit codes."""
 
 import contextlib
-import errno
 import logging
 import sys
 import warnings
@@ -11,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline.errors import MachineError, PipelineError
+from pipeline.errors import PipelineError, needing_space
 from pipeline.report.progress import NoteHandler, logger
 
 app = typer.Typer(
@@ -33,7 +32,7 @@ def reporting() -> Iterator[None]:
     logger.handlers = [NoteHandler()]
     logger.setLevel(logging.INFO)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), needing_space():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             yield
     except PipelineError as error:
@@ -41,7 +40,7 @@ def reporting() -> Iterator[None]:
         raise typer.Exit(error.exit_code) from None
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(MachineError.exit_code if error.errno in (errno.ENOSPC, errno.EDQUOT) else 1) from None
+        raise typer.Exit(1) from None
 
 
 def overrides_of(assignments: list[str] | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipeline.checks.metrics import limits_for
-from pipeline.errors import InputError, MachineError, VerificationError
+from pipeline.errors import InputError, MachineError, VerificationError, needing_space
 from pipeline.files import write_json
 from pipeline.graph.precision import eight_bit_share, with_precisions
 from pipeline.report.progress import note, progress
@@ -102,6 +102,7 @@ def _verify(compiled: Compiled, bundle: Bundle) -> tuple[Compiled, Bundle, dict[
     raise failure
 
 
+@needing_space()
 def run(
     goal: Goal, config: str | Path, overrides: Mapping[str, Any] | None = None, out: str | Path | None = None
 ) -> Bundle:
