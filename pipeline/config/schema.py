@@ -177,6 +177,8 @@ class Builder(Model):
     fuse: bool = True
     tune: bool = True
     """Whether the cuda back end times each plugin's tactics, when there is a GPU."""
+    measure: bool = False
+    """Whether standard TensorRT settles `impl: auto` by building and timing each family of plugins."""
     workspace_mib: Positive | None = None
     optimization_level: Annotated[Natural, Field(le=5)] = 3
     timing_cache: bool = True
