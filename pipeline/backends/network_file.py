@@ -15,6 +15,7 @@ from pipeline.graph.network import WEIGHT, Network, Node
 from pipeline.ops.base import Packed
 from pipeline.runtime import adapter
 from pipeline.runtime.bundle import NETWORK_FILE
+from pipeline.runtime.description import CARRIER_DTYPE, Description
 from pipeline.runtime.plugins import PluginSpec
 from pipeline.specs import Spec
 
@@ -27,13 +28,13 @@ class Written:
     """Offsets in the weights file."""
 
 
-def describe_layer(plugin: PluginSpec) -> tuple[adapter.Description, list[str]]:
+def describe_layer(plugin: PluginSpec) -> tuple[Description, list[str]]:
     """Also gives the dims that the layer needs but cannot read from its operands."""
     shapes = [spec.shape for spec in plugin.inputs if spec]
     sizes = [size for spec in [*plugin.inputs, *plugin.outputs] if spec for size in spec.shape]
     hidden = sorted(names(*sizes, *(size for _, size in plugin.patches)) - solve(shapes).keys())
     carried = [tuple(map(Dim.named, hidden))] if hidden else []
-    return adapter.Description(plugin, solve([*shapes, *carried]), bool(hidden)), hidden
+    return Description(plugin, solve([*shapes, *carried]), bool(hidden)), hidden
 
 
 def _operands(exporter: Exporter, node: Node) -> Iterator[tuple[str, Spec] | None]:
@@ -78,7 +79,7 @@ def write_network(network: Network, libraries: Mapping[Unit, Path], folder: Path
         g, values = exporter.g, [exporter.value(name) for name in inputs]
         description, hidden = describe_layer(plugin)
         if hidden:
-            zero = ir.tensor(np.zeros(1, adapter.CARRIER_DTYPE))
+            zero = ir.tensor(np.zeros(1, CARRIER_DTYPE))
             values.append(g.ConstantOfShape(g.sizes(map(Dim.named, hidden)), value=zero))
         exporter.graph.opset_imports[adapter.NAMESPACE] = 1
         attrs = {

@@ -1,11 +1,11 @@
 """Chooses the back end, and the GPU architectures to compile for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.checks.calibration import needs
-from pipeline.errors import MachineError
+from pipeline.errors import ConfigError, MachineError, Problem
 from pipeline.graph.lowering import IMPLEMENTATIONS, conflicts, lower
-from pipeline.graph.network import Network
+from pipeline.graph.network import Network, Node
 from pipeline.runtime import editions
 from pipeline.runtime.gpu import Gpu
 
@@ -38,6 +38,32 @@ def cannot_run(backend: str, gpu: Gpu | str) -> str | None:
     return None
 
 
+def tensorrt_takes_plugin(network: Network, node: Node) -> bool:
+    """`IPluginV3` has no bool or uint8 tensors."""
+    return all(network.tensors[name].dtype not in ("bool", "uint8") for name in [*node.inputs.values(), *node.outputs])
+
+
+def _barred_plugins(network: Network, backend: str) -> list[tuple[Node, str]]:
+    if backend != "tensorrt":
+        return []
+    return [
+        (node, "TensorRT's plugins cannot have bool or uint8 tensors; use int8, impl: native or backend: cuda")
+        for node in network.nodes
+        if not tensorrt_takes_plugin(network, node)
+        and (not node.op.has_native or (node.impl == "plugin" and node.op.kernel(network.site(node))))
+    ]
+
+
+def within_limits(network: Network, backend: str) -> Network:
+    """With `impl: auto` made native wherever the back end could not take the plugin."""
+    if barred := _barred_plugins(network, backend):
+        raise ConfigError(*(Problem(node.where, reason, node.name) for node, reason in barred))
+    if backend != "tensorrt":
+        return network
+    nodes = [node if tensorrt_takes_plugin(network, node) else replace(node, impl="native") for node in network.nodes]
+    return replace(network, nodes=nodes)
+
+
 def select(network: Network, asked: str, gpu: Gpu | str, calibrates: bool = True) -> Selection:
     """`gpu` is the local GPU, or why there is none. A back end that was asked for by name has no conflicts."""
     if asked != "auto":
@@ -48,7 +74,7 @@ def select(network: Network, asked: str, gpu: Gpu | str, calibrates: bool = True
     reasons: dict[str, str] = {}
     only_builds = None
     for backend in IMPLEMENTATIONS:
-        clashes = conflicts(network, backend)
+        clashes = conflicts(network, backend) or _barred_plugins(network, backend)
         reason = f"op {clashes[0][0].name}: {clashes[0][1]}" if clashes else cannot_build(backend, gpu)
         if not reason and not calibrates and (wanted := needs(lower(network, backend, fusion=False))):
             reason = (

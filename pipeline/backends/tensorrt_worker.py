@@ -33,7 +33,8 @@ def build(job: Job) -> None:
     trt, folder = editions.load(job.backend), Path(job.folder)
     for name, needs in job.plugins.items():
         load_library(folder / PLUGINS_FOLDER / name, needs)
-        adapter.register(trt)
+    if job.plugins:
+        adapter.register(trt, folder)
     logger = editions.make_logger(trt)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))

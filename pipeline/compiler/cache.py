@@ -4,14 +4,17 @@ An entry is keyed by the source, its constants, the flags, the architectures and
 every header that nvcc read and of the library itself, and counts only while all of them still match.
 """
 
+import functools
 import json
-import tempfile
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline.compiler.toolchain import Target, Toolchain, flags, run_nvcc
+from pipeline.compiler.scratch import scratch_folder
+from pipeline.compiler.toolchain import Target, Toolchain, compile_unit, flags
 from pipeline.compiler.units import PLUGIN_SRC, Unit
 from pipeline.files import cache_dir, digest, file_digest, write_json
 
@@ -23,9 +26,8 @@ class Library:
     cached: bool
 
 
-class PluginCache:
-    def __init__(self, toolchain: Toolchain, target: Target) -> None:
-        self.toolchain, self.target = toolchain, target
+class LibraryCache:
+    def __init__(self) -> None:
         self.folder = cache_dir("plugins")
         self._digests: dict[str, str] = {}
 
@@ -40,21 +42,37 @@ class PluginCache:
             library = self.folder / entry["library"]
             current = all(self._digest(path) == value for path, value in entry["inputs"].items())
             return library if current and file_digest(library) == entry["digest"] else None
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return None  # missing or damaged, so it is built again
+
+    def fetch(self, key: str, label: str, build: Callable[[Path], tuple[Path, list[Path]]]) -> Library:
+        """`build` gets an empty folder, and returns the library and the files that it was made from."""
+        record = self.folder / f"{key}.json"
+        with FileLock(self.folder / f"{key}.lock"):
+            if library := self._lookup(record):
+                return Library(library, cached=True)
+            with scratch_folder() as scratch:
+                started = scratch.stat().st_ctime_ns
+                built, inputs = build(scratch)
+                content = file_digest(built)
+                library = self.folder / f"{label}-{content[:16]}.so"
+                digests = {str(path): file_digest(path) for path in inputs}
+                write_json(scratch / record.name, {"library": library.name, "digest": content, "inputs": digests})
+                # A file that was saved during the compile may not be what the compiler read.
+                ended = scratch.stat().st_ctime_ns
+                if not any(started < path.stat().st_ctime_ns <= ended for path in inputs):
+                    shutil.move(scratch / record.name, record)  # first, so that a kill leaves no library unlisted
+                shutil.move(built, library)
+            return Library(library, cached=False)
+
+
+class PluginCache(LibraryCache):
+    def __init__(self, toolchain: Toolchain, target: Target) -> None:
+        super().__init__()
+        self.toolchain, self.target = toolchain, target
 
     def get(self, unit: Unit) -> Library:
         options = flags(unit, self.target)
         source = str(unit.source.resolve())
         key = digest(source, self._digest(source), unit.preamble, options, self.toolchain, PLUGIN_SRC)
-        record = self.folder / f"{key}.json"
-        with FileLock(self.folder / f"{key}.lock"):
-            if library := self._lookup(record):
-                return Library(library, cached=True)
-            with tempfile.TemporaryDirectory(prefix=".build-", dir=self.folder) as scratch:
-                built, inputs = run_nvcc(self.toolchain, unit, options, Path(scratch))
-                content = file_digest(built)
-                library = built.replace(self.folder / f"{unit.label}-{content[:16]}.so")
-            digests = {str(path): self._digest(str(path)) for path in inputs}
-            write_json(record, {"library": library.name, "digest": content, "inputs": digests})
-            return Library(library, cached=False)
+        return self.fetch(key, unit.label, functools.partial(compile_unit, self.toolchain, unit, options))

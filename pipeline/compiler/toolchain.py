@@ -1,11 +1,13 @@
 """Finds nvcc and the libraries that kernels use, and runs it."""
 
+import errno
 import functools
 import importlib.util
 import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from pipeline.compiler.units import PLUGIN_SRC, Unit
 from pipeline.errors import InputError, MachineError, PipelineError
 
 INSTALL = "pip install 'cuda-toolkit[nvcc,cccl]==13.0.*'"
+LEAST_FREE_BYTES = 32 << 20
+"""With less than this left on the disk, a failed compile is put down to that."""
 _FLAGS = ["-std=c++17", "-O3", "-shared", "-lineinfo", "--expt-relaxed-constexpr", "-diag-suppress=128,177"]
 _HOST_FLAGS = ["-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--exclude-libs=ALL"]
 
@@ -89,13 +93,8 @@ def flags(unit: Unit, target: Target) -> list[str]:
     ]
 
 
-def run_nvcc(toolchain: Toolchain, unit: Unit, options: list[str], folder: Path) -> tuple[Path, list[Path]]:
-    """Compiles in the empty `folder`. Returns the library, and every file that went into it."""
-    # nvcc hands its arguments to a shell, so folders whose names users choose go in as links.
-    links = {"builtin": PLUGIN_SRC, "source": unit.source.parent}
-    for name, path in links.items():
-        (folder / name).symlink_to(path.absolute())
-    (folder / "kernel_source.cu").symlink_to(unit.source.absolute())
+def compile_unit(toolchain: Toolchain, unit: Unit, options: list[str], folder: Path) -> tuple[Path, list[Path]]:
+    """`run_nvcc` for a kernel."""
     parts = [
         '#include "common/plugin.cuh"',
         unit.preamble,
@@ -103,15 +102,37 @@ def run_nvcc(toolchain: Toolchain, unit: Unit, options: list[str], folder: Path)
         '#include "common/exports.cuh"',
     ]
     (folder / "plugin.cu").write_text("\n".join(parts) + "\n")
+    links = {"builtin": PLUGIN_SRC, "source": unit.source.parent, "kernel_source.cu": unit.source}
+    return run_nvcc(toolchain, unit.source, links, ["plugin.cu", "-Isource", "-Ibuiltin", *options], folder)
+
+
+def run_nvcc(
+    toolchain: Toolchain, source: Path, links: Mapping[str, Path], arguments: list[str], folder: Path
+) -> tuple[Path, list[Path]]:
+    """Compiles in `folder`, and writes nowhere else. Returns the library, and every outside file that went into it."""
+    # nvcc hands its arguments to a shell, so paths that users choose go in as links.
+    for name, path in links.items():
+        (folder / name).symlink_to(path.absolute())
     wheel_libraries = Path(toolchain.nvcc).parents[1] / "lib" if Path(toolchain.nvcc).is_absolute() else "."
-    command = [toolchain.nvcc, "plugin.cu", "-o", "plugin.so", "-MD", "-MF", "plugin.d", "-Isource", "-Ibuiltin"]
     done = subprocess.run(
-        [*command, f"-L{wheel_libraries}", *options], cwd=folder, capture_output=True, text=True, errors="replace"
+        [toolchain.nvcc, "-o", "plugin.so", "-MD", "-MF", "plugin.d", f"-L{wheel_libraries}", *arguments],
+        cwd=folder,
+        env=os.environ | {"TMPDIR": "."},
+        capture_output=True,
+        text=True,
+        errors="replace",
     )
     if done.returncode:
-        output = (done.stdout + done.stderr).replace("kernel_source.cu", str(unit.source)).strip()
-        kind = PipelineError if unit.source.is_relative_to(PLUGIN_SRC) else InputError
-        raise kind(f"nvcc could not compile {unit.source}:\n{output}")
+        output = (done.stdout + done.stderr).replace("kernel_source.cu", str(source)).strip()
+        # Not all of nvcc's tools say why they could not write.
+        said = any(os.strerror(code) in output for code in (errno.ENOSPC, errno.EDQUOT))
+        if said or shutil.disk_usage(folder).free < LEAST_FREE_BYTES:
+            raise MachineError(
+                f"the disk that holds the cache is full, so nvcc could not compile {source}. "
+                f"Free some space, or set TRT_PIPELINE_CACHE to another folder.\n{output}"
+            )
+        kind = PipelineError if source.is_relative_to(PLUGIN_SRC) else InputError
+        raise kind(f"nvcc could not compile {source}:\n{output}")
     rule = (folder / "plugin.d").read_text().partition(":")[2].replace("\\\n", " ")
     listed = {(folder / name.replace("\\ ", " ")).resolve() for name in re.findall(r"(?:\\ |\S)+", rule)}
-    return folder / "plugin.so", sorted(listed - {(folder / "plugin.cu").resolve()})
+    return folder / "plugin.so", sorted(path for path in listed if not path.is_relative_to(folder.resolve()))

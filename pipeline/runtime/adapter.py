@@ -1,79 +1,62 @@
 """The one `IPluginV3` through which every plugin enters standard TensorRT. It needs no headers.
 
-Its only field, `description`, is a `Description` as JSON. The library must have been loaded with `load_library`.
+Its only field is a `Description`. plugin_src/tensorrt/ is its twin in C++, and an engine made with one runs with both.
 """
 
+import ctypes
 import functools
-import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from pipeline.dims import Algebra, Size, arithmetic, evaluate, read
+from pipeline.dims import concrete, read
 from pipeline.dtypes import DTYPES
-from pipeline.expressions import dump_size, load_size
+from pipeline.errors import InputError, MachineError
 from pipeline.files import digest
-from pipeline.runtime.plugins import Call, Plugin, PluginSpec
-from pipeline.specs import Spec
+from pipeline.runtime.bundle import ADAPTER_FILE
+from pipeline.runtime.description import Description
+from pipeline.runtime.plugins import Call, Plugin
 
 NAME = "PipelinePlugin"
 NAMESPACE = "trt_pipeline"
 VERSION = "1"
 FIELD = "description"
-CARRIER_DTYPE = "int32"
+
+# Each execution context clones every layer.
+_load = functools.lru_cache(maxsize=4096)(Description.load)
 
 
-@dataclass(frozen=True)
-class Description:
-    """A plugin as a TensorRT layer: its shape, type and format rules."""
+def register(trt: ModuleType, bundle: Path | None = None) -> None:
+    """Sees that TensorRT has a creator. The kernel libraries must be loaded with `load_library`.
 
-    plugin: PluginSpec
-    dims: dict[str, Size]
-    """How each dynamic dim is read from the shapes of the layer's inputs."""
-    carrier: bool
-    """Whether the layer has one more input, whose shape holds the dims that the others do not reveal."""
-
-    def dump(self) -> str:
-        dims = {name: dump_size(formula) for name, formula in self.dims.items()}
-        return json.dumps({"plugin": self.plugin.dump(), "dims": dims, "carrier": self.carrier})
-
-    @classmethod
-    def load(cls, text: bytes | str) -> Self:
-        stored = json.loads(text)
-        dims = {name: load_size(formula) for name, formula in stored["dims"].items()}
-        return cls(PluginSpec.load(stored["plugin"]), dims, stored["carrier"])
-
-    @functools.cached_property
-    def tensors(self) -> list[Spec]:
-        """The layer's inputs, then its outputs."""
-        carrier = [Spec(CARRIER_DTYPE, ())] if self.carrier else []
-        return [*filter(None, self.plugin.inputs), *carrier, *self.plugin.outputs]
-
-    def output_shapes(self, inputs: Iterable[Iterable[Any]], apply: Algebra = arithmetic) -> list[list[Any]]:
-        dims = read(self.dims, inputs, apply)
-        return [[evaluate(size, dims, apply) for size in spec.shape] for spec in self.plugin.outputs]
-
-    def accepts(self, position: int, dtype: str, format: str) -> bool:
-        """`dtype` and `format` are the names of TensorRT's enumerators."""
-        spec = self.tensors[position]
-        return (DTYPES[spec.dtype].tensorrt, spec.format) == (dtype, format)
+    A bundle's C++ adapter comes first, so that what is verified is what will be deployed.
+    """
+    if bundle and (bundle / ADAPTER_FILE).exists():
+        try:
+            ctypes.CDLL(str((bundle / ADAPTER_FILE).absolute()))
+        except OSError as error:
+            raise MachineError(f"cannot load the C++ adapter: {error}. Rebuild the bundle here") from None
+    registry = trt.get_plugin_registry()
+    if registry.get_creator(NAME, VERSION, NAMESPACE) is None:
+        registry.register_creator(python_creator(trt), NAMESPACE)
 
 
 @functools.cache
-def register(trt: ModuleType) -> Any:
-    """Registers the creator with this edition of TensorRT, and keeps it alive."""
-    creator = _creator_class(trt, _plugin_class(trt))()
-    trt.get_plugin_registry().register_creator(creator, NAMESPACE)
-    return creator
+def python_creator(trt: ModuleType) -> Any:
+    return _creator_class(trt, _plugin_class(trt))()
+
+
+@functools.cache
+def _field(trt: Any, text: str) -> Any:
+    """Cached to keep it alive: a collection holds only pointers to its fields' names and data."""
+    return trt.PluginField(FIELD, np.frombuffer(text.encode(), np.int8), trt.PluginFieldType.CHAR)
 
 
 def fields(trt: Any, text: str) -> Any:
-    return trt.PluginFieldCollection(
-        [trt.PluginField(FIELD, np.frombuffer(text.encode(), np.int8), trt.PluginFieldType.CHAR)]
-    )
+    return trt.PluginFieldCollection([_field(trt, text)])
 
 
 def _creator_class(trt: Any, plugin_class: type) -> type:
@@ -84,7 +67,7 @@ def _creator_class(trt: Any, plugin_class: type) -> type:
             self.field_names = self._fields = fields(trt, "")
 
         def create_plugin(self, name: str, collection: Any, phase: Any) -> Any:
-            return plugin_class(Description.load(collection[0].data.tobytes().rstrip(b"\0")))
+            return plugin_class(collection[0].data.tobytes().rstrip(b"\0").decode())
 
     return Creator
 
@@ -94,14 +77,15 @@ def _plugin_class(trt: Any) -> type:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class Adapter(*bases):  # type: ignore[misc]
-        def __init__(self, description: Description, tactic: int = 0) -> None:
+        def __init__(self, text: str, tactic: int = 0) -> None:
             for base in bases:
                 base.__init__(self)
-            self.description, self.tactic = description, tactic
+            self.description = description = _load(text)
+            self.text, self.tactic = text, tactic
             self.plugin_name, self.plugin_namespace, self.plugin_version = NAME, NAMESPACE, VERSION
             self.num_outputs = len(description.plugin.outputs)
             self.timing_cache_id = digest(description.plugin.library, description.plugin.attrs)[:32]
-            self._fields = fields(trt, description.dump())
+            self._fields = fields(trt, text)
             self._static_shapes: list[Any] | None = None
 
         @functools.cached_property
@@ -115,12 +99,16 @@ def _plugin_class(trt: Any) -> type:
             return self
 
         def clone(self) -> Any:
-            copy = Adapter(self.description, self.tactic)
+            copy = Adapter(self.text, self.tactic)
             copy._static_shapes = self._static_shapes
             return copy
 
         def attach_to_context(self, context: Any) -> Any:
             return self.clone()
+
+        def destroy(self) -> None:
+            """The bindings never drop all their references, so the kernel's state is freed here."""
+            self.__dict__.pop("_plugin", None)
 
         def get_fields_to_serialize(self) -> Any:
             return self._fields
@@ -159,9 +147,13 @@ def _plugin_class(trt: Any) -> type:
             self.tactic = max(tactic - 1, 0)
 
         def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+            """Between the corners, a kernel may choose a tactic that it would not choose at any of them."""
             corners = [[getattr(tensor, corner) for tensor in inputs] for corner in ("min", "opt", "max")]
-            tactics = [0, *(tactic - 1 for tactic in self.get_valid_tactics())]
-            return max(self._call(shapes, tactic).workspace_bytes() for shapes in corners for tactic in tactics)
+            return max(
+                self._call(shapes, tactic).workspace_bytes()
+                for shapes in corners
+                for tactic in self._call(shapes, 0).tactics()
+            )
 
         def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             self._plugin  # noqa: B018 (made now, because enqueue may not allocate)
@@ -175,9 +167,11 @@ def _plugin_class(trt: Any) -> type:
             workspace: int,
             stream: int,
         ) -> None:
-            operands = inputs[:-1] if self.description.carrier else inputs
-            self._call([tensor.dims for tensor in described], self.tactic).launch(
-                [*operands, *outputs], workspace, stream
-            )
+            shapes, specs = [tuple(tensor.dims) for tensor in described], [*filter(None, self._plugin.spec.inputs)]
+            dims = read(self.description.dims, shapes)
+            if shapes[: len(specs)] != [concrete(spec.shape, dims) for spec in specs]:
+                name = self.description.plugin.name
+                raise InputError(f"op {name}: the shapes of its tensors are not ones that the engine was built for")
+            self._call(shapes, self.tactic).launch([*inputs[: len(specs)], *outputs], workspace, stream)
 
     return Adapter

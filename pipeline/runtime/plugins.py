@@ -107,6 +107,8 @@ class Plugin:
 
     def __init__(self, spec: PluginSpec) -> None:
         self.spec = spec
+        if spec.library not in _libraries:
+            raise PipelineError(f"op {spec.name} needs {spec.library}. Load the engine's bundle with pipeline.load")
         self._library = _libraries[spec.library]
         self.state = ctypes.c_void_p()
         self.invoke("create", self.state)

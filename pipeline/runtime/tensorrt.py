@@ -22,10 +22,8 @@ class TensorRT:
         backend, manifest = bundle.manifest["backend"], bundle.manifest
         self.trt = trt = editions.load(backend)
         self.rtx = backend == "tensorrt-rtx"
-        if self.rtx and gpu.architecture not in editions.RTX_ARCHITECTURES:
-            raise MachineError(f"TensorRT-RTX does not run on the {gpu.name}. Rebuild with backend: tensorrt or cuda")
         if manifest["plugins"]:
-            adapter.register(trt)
+            adapter.register(trt, bundle.path)
         self.logger = _logger(trt)
         self.runtime = trt.Runtime(self.logger)
         self.engine = self.runtime.deserialize_cuda_engine((bundle.path / ENGINE_FILE).read_bytes())
@@ -97,5 +95,5 @@ def by_op(layers: Mapping[str, float], ops: Iterable[str]) -> dict[str, float]:
     known = set(ops)
     times: dict[str, float] = defaultdict(float)
     for layer, milliseconds in layers.items():
-        times[next((name for name in re.findall(r"([\w.:-]+)\|", layer) if name in known), layer)] += milliseconds
+        times[next((name for name in re.findall(r"([\w.:/-]+)\|", layer) if name in known), layer)] += milliseconds
     return dict(times)

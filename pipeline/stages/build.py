@@ -1,21 +1,22 @@
 """Stage 3: writes the network, and has the back end make the engine."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pipeline import __version__
 from pipeline.backends.tuning import tune
+from pipeline.compiler.scratch import scratch_folder
 from pipeline.compiler.toolchain import find_toolchain
 from pipeline.compiler.units import unit_of
 from pipeline.errors import PipelineError
 from pipeline.files import digest, file_digest, write_json
+from pipeline.graph.batching import batching
 from pipeline.graph.lowering import conflicts
 from pipeline.graph.network import Network
 from pipeline.runtime import editions
-from pipeline.runtime.bundle import CALIBRATION_FILE, FORMAT_VERSION, PLUGINS_FOLDER, Bundle
+from pipeline.runtime.bundle import ADAPTER_FILE, CALIBRATION_FILE, FORMAT_VERSION, PLUGINS_FOLDER, Bundle, seal
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import Gpu
 from pipeline.runtime.signature import Signature
@@ -59,6 +60,8 @@ def fingerprint(compiled: Compiled) -> str:
             for n in net.nodes
         ],
         sorted(path.name for path in compiled.libraries.values()),
+        compiled.adapter and compiled.adapter.name,
+        compiled.impl_search,
         signature_of(network).dump(),
         (network.name, compiled.backend, compiled.target, compiled.validated.config.settings.builder, _tools(compiled)),
         compiled.gpu if compiled.backend != "tensorrt-rtx" else None,
@@ -81,6 +84,13 @@ def _ops(compiled: Compiled) -> list[dict[str, Any]]:
     return ops
 
 
+def _architectures(compiled: Compiled) -> tuple[int, ...]:
+    """A standard TensorRT engine is for the GPU that built it, whatever its plugins were compiled for."""
+    if compiled.backend == "tensorrt" and isinstance(compiled.gpu, Gpu):
+        return (compiled.gpu.architecture,)
+    return editions.RTX_ARCHITECTURES if compiled.backend == "tensorrt-rtx" else compiled.target.architectures
+
+
 def _tuned(compiled: Compiled, engine: Engine) -> Iterator[dict[str, Any]]:
     samples = compiled.validated.samples()
     for case in compiled.network.domain.cases():
@@ -89,8 +99,8 @@ def _tuned(compiled: Compiled, engine: Engine) -> Iterator[dict[str, Any]]:
 
 def start_engine(compiled: Compiled, network: Network | None = None) -> Engine:
     """An engine that is built to be looked at, and not kept."""
-    with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as folder:
-        return Engine(build_bundle(compiled, Path(folder), network))
+    with scratch_folder() as folder:
+        return Engine(build_bundle(compiled, folder, network))
 
 
 def build_bundle(compiled: Compiled, folder: Path, network: Network | None = None) -> Bundle:
@@ -108,6 +118,8 @@ def build_bundle(compiled: Compiled, folder: Path, network: Network | None = Non
     for unit in {unit_of(node.kernel): None for node in network.nodes if node.kernel}:
         shutil.copy(compiled.libraries[unit], folder / PLUGINS_FOLDER)
         plugins[compiled.libraries[unit].name] = list(unit.needs)
+    if plugins and compiled.adapter:
+        shutil.copy(compiled.adapter, folder / ADAPTER_FILE)
     written = write_network(network, compiled.libraries, folder)
     if compiled.backend == "cuda":
         write_plan(written, folder)
@@ -121,16 +133,17 @@ def build_bundle(compiled: Compiled, folder: Path, network: Network | None = Non
                 else "\nThe cuda back end can build this config: set backend=cuda"
             )
             raise type(error)(f"{error}{hint}") from None
-    portable = compiled.backend == "tensorrt-rtx"
     manifest = {
         "format_version": FORMAT_VERSION,
         "name": network.name,
         "backend": compiled.backend,
         "verified": "no",
         "tools": _tools(compiled),
-        "architectures": list(editions.RTX_ARCHITECTURES if portable else compiled.target.architectures),
+        "architectures": list(_architectures(compiled)),
         **signature_of(network).dump(),
+        "batching": batching(compiled.validated.network),
         "ops": _ops(compiled),
+        **({"impl_search": compiled.impl_search} if compiled.impl_search else {}),
         "plugins": plugins,
     }
     bundle = Bundle(folder, manifest)
@@ -139,4 +152,5 @@ def build_bundle(compiled: Compiled, folder: Path, network: Network | None = Non
     manifest["files"] = {
         str(path.relative_to(folder)): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
     }
+    manifest["checksum"] = seal(manifest)
     return bundle

@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends.selection import DEFAULT_ARCHITECTURE, cannot_run, select
-from pipeline.checks.calibration import calibrate
+from pipeline.backends.selection import DEFAULT_ARCHITECTURE, cannot_run, select, within_limits
+from pipeline.checks.calibration import calibrate, needs
+from pipeline.compiler.adapter import compile_adapter, find_headers
 from pipeline.compiler.cache import PluginCache
 from pipeline.compiler.toolchain import Target, find_toolchain
 from pipeline.compiler.units import Unit, unit_of
+from pipeline.config.schema import Settings
 from pipeline.errors import MachineError
 from pipeline.graph.lowering import architecture_conflicts, lower
 from pipeline.graph.network import Network
 from pipeline.report.progress import note, progress, quiet
-from pipeline.runtime.engine import runs_on
+from pipeline.runtime import editions
+from pipeline.runtime.compatibility import runs_on
 from pipeline.runtime.gpu import Gpu, find_gpu
 from pipeline.stages.validate import Validated
 
@@ -30,15 +33,22 @@ class Compiled:
     libraries: dict[Unit, Path]
     gpu: Gpu | str
     """The GPU that can run it here, or why none can."""
+    adapter: Path | None = None
+    """The C++ adapter, if there are plugins and TensorRT's headers were found."""
+    impl_search: dict[str, Any] | None = None
+    """How `impl: auto` was settled, if it was by measurement."""
 
     def variant(self, network: Network) -> "Compiled":
         """Another form of the config's network, for the same back end."""
         with quiet():
-            return _compile(replace(self.validated, network=network), self.backend)
+            other = _compile(replace(self.validated, network=network), self.backend)
+        return replace(other, impl_search=self.impl_search)
 
 
 def calibrated(validated: Validated, lowered: Network) -> tuple[Network, dict[str, Any] | None]:
     """The network with the thresholds that it needs, if any, and the content of their file."""
+    if not needs(lowered):
+        return lowered, None
     config = validated.config
     file = config.settings.calibration.file
     return calibrate(
@@ -49,20 +59,32 @@ def calibrated(validated: Validated, lowered: Network) -> tuple[Network, dict[st
     )
 
 
-def compile_plugins(validated: Validated) -> Compiled:
+def choose_backend(validated: Validated) -> str:
     settings = validated.config.settings
     calibrates = bool(settings.calibration.data or settings.calibration.file)
     selection = select(validated.network, settings.backend, find_gpu(), calibrates)
     for backend, reason in selection.passed_over.items():
         note("compile", f"passed over {backend}: {reason}")
-    return _compile(validated, selection.backend)
+    return selection.backend
+
+
+def target_for(settings: Settings) -> Target:
+    gpu = find_gpu()
+    local = gpu.architecture if isinstance(gpu, Gpu) else DEFAULT_ARCHITECTURE
+    return Target(settings.builder.numbers or (local,), settings.builder.portable)
+
+
+def lowered_for(validated: Validated, backend: str) -> Network:
+    settings = validated.config.settings
+    return lower(within_limits(validated.network, backend), backend, settings.builder.fuse, target_for(settings).hopper)
+
+
+def compile_plugins(validated: Validated) -> Compiled:
+    return _compile(validated, choose_backend(validated))
 
 
 def _compile(validated: Validated, backend: str) -> Compiled:
-    settings, gpu = validated.config.settings, find_gpu()
-    local = gpu.architecture if isinstance(gpu, Gpu) else DEFAULT_ARCHITECTURE
-    target = Target(settings.builder.numbers or (local,), settings.builder.portable)
-    network = lower(validated.network, backend, settings.builder.fuse, target.hopper)
+    gpu, target, network = find_gpu(), target_for(validated.config.settings), lowered_for(validated, backend)
     if problems := architecture_conflicts(network, min(target.architectures)):
         raise MachineError(f"op {problems[0].op}: {problems[0].message}")
 
@@ -93,4 +115,18 @@ def _compile(validated: Validated, backend: str) -> Compiled:
 
     if units and isinstance(gpu, Gpu) and not runs_on(target.architectures, gpu):
         gpu = f"the plugins are for {architectures}, not for the {gpu.name}"
-    return Compiled(validated, backend, network, target, libraries, cannot_run(backend, gpu) or gpu)
+        if backend == "tensorrt":
+            raise MachineError(f"TensorRT runs the plugins while it builds, but {gpu}. Change builder.architectures")
+    adapter = _adapter(backend) if units else None
+    return Compiled(validated, backend, network, target, libraries, cannot_run(backend, gpu) or gpu, adapter)
+
+
+def _adapter(backend: str) -> Path | None:
+    """A `cuda` bundle gets one too, with which TensorRT can build its network.onnx elsewhere."""
+    headers = find_headers(editions.installed_version(backend) if backend == "tensorrt" else None)
+    if isinstance(headers, str):
+        note("compile", f"no C++ adapter, which only TensorRT without Python needs: {headers}")
+        return None
+    adapter = compile_adapter(headers)
+    note("compile", f"C++ adapter for TensorRT {headers.version[0]}")
+    return adapter

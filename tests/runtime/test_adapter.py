@@ -8,6 +8,7 @@ import pytest
 
 import pipeline
 from pipeline.runtime import adapter, editions
+from pipeline.runtime.description import Description
 from pipeline.runtime.gpu import Stream, get_gpu
 from pipeline.runtime.plugins import load_library
 from tests.harness import Guarded, double, dynamic, error_of, noise, one_op
@@ -36,9 +37,8 @@ def layer(tmp_path_factory):
 
 
 def create(trt, fields, phase="BUILD"):
-    """Through TensorRT's registry and its C++ interface."""
-    adapter.register(trt)
-    creator = trt.get_plugin_registry().get_creator(adapter.NAME, adapter.VERSION, adapter.NAMESPACE)
+    """Through TensorRT's C++ interface."""
+    creator = adapter.python_creator(trt)
     assert [field.name for field in creator.field_names] == [adapter.FIELD]
     return trt.IPluginCreatorV3One.create_plugin(creator, "layer", fields, getattr(trt.TensorRTPhase, phase))
 
@@ -56,7 +56,7 @@ def ranged(trt, *corners):
 
 
 def test_shape_rule_reads_hidden_dims_from_the_carrier(layer):
-    description = adapter.Description.load(layer[2])
+    description = Description.load(layer[2])
     assert description.carrier and len(layer[1].input) == 2
     assert description.output_shapes([(30, 16, 6), (3, 8, 20)]) == [[3, 160, 6]]
 
@@ -66,16 +66,30 @@ def test_shape_rule_needs_no_carrier_for_a_dynamic_batch(tmp_path):
     model = one_op(
         "reverse_roll", [noise((8, 4, 3))], attrs, shapes={"x0": ["4 * n", 4, 3]}, extra=dynamic(n=(1, 2, 9))
     )
-    description = adapter.Description.load(first_layer(model, tmp_path)[2])
+    description = Description.load(first_layer(model, tmp_path)[2])
     assert not description.carrier
     assert description.output_shapes([(28, 4, 3)]) == [[7, 16, 3]]
 
 
 def test_format_rule_takes_only_what_was_built(layer):
-    description = adapter.Description.load(layer[2])
+    description = Description.load(layer[2])
     offers = [(dtype, layout) for dtype in ("FLOAT", "HALF", "INT32") for layout in ("LINEAR", "HWC8")]
     taken = [[offer for offer in offers if description.accepts(position, *offer)] for position in range(3)]
     assert taken == [[("HALF", "LINEAR")], [("INT32", "LINEAR")], [("HALF", "LINEAR")]]
+
+
+def test_it_registers_once(trt):
+    for _ in range(2):
+        adapter.register(trt)
+    assert [creator.name for creator in trt.get_plugin_registry().all_creators].count(adapter.NAME) == 1
+
+
+def test_enqueue_refuses_inputs_that_do_not_fit_each_other(trt, layer):
+    for name, needs in layer[0].manifest["plugins"].items():
+        load_library(layer[0].path / "plugins" / name, needs)
+    inputs = [described(trt, shape) for shape in [(31, 16, 6), (3, 8, 20)]]
+    with pytest.raises(pipeline.InputError, match="not ones that the engine was built for"):
+        create(trt, adapter.fields(trt, layer[2])).enqueue(inputs, [], [0, 0], [0], 0, 0)
 
 
 def test_create_serialise_recreate_and_clone(trt, layer):
@@ -87,7 +101,8 @@ def test_create_serialise_recreate_and_clone(trt, layer):
     plugin.set_tactic(3)
     stored = plugin.get_fields_to_serialize()
     gc.collect()
-    assert stored[0].data.tobytes().decode() == layer[2]
+    litter = [bytes([255]) * size for size in range(2000) for _ in range(3)]  # takes over any memory that was freed
+    assert litter and (stored[0].name, stored[0].data.tobytes().decode()) == (adapter.FIELD, layer[2])
     again = create(trt, stored, "RUNTIME")
     for copy in (again, plugin.clone(), plugin.attach_to_context(None)):
         assert copy is not plugin and copy.description == plugin.description

@@ -114,7 +114,7 @@ def test_the_users_files_are_never_touched(config, tmp_path):
         bundle = pipeline.build(config, {"precision": precision}, tmp_path / "out")
     bundle.check()
     assert [path.read_text() for path in mine] == ["mine", "mine"]
-    assert len(list((tmp_path / "out/plugins").iterdir())) == 2
+    assert len(list((tmp_path / "out/plugins").glob("pointwise-*"))) == 1
     (tmp_path / "network.onnx").write_text("mine")
     with pytest.raises(pipeline.InputError, match="is in the way"):
         pipeline.build(config, out=tmp_path)

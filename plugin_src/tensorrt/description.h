@@ -1,0 +1,150 @@
+// What a layer's `description` field says. pipeline/runtime/description.py writes it, and gives its grammar.
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/abi.h"
+
+namespace pipeline {
+
+// An integer, a dim, an axis of one of the layer's inputs, or an operation on two sizes.
+struct Size {
+  enum Kind { kNumber, kDim, kAxis, kSum, kProduct, kFloorDivide, kMin, kMax } kind;
+  int64_t value = 0;  // the number, or the index of the dim or input
+  int32_t axis = 0;
+  std::vector<Size> operands;
+};
+
+struct Spec {
+  bool present;
+  DType dtype;
+  Format format;
+  std::vector<Size> shape;
+};
+
+struct Description {
+  std::string text, name, library, attrs;
+  bool carrier;  // whether the layer has one more input, whose shape holds the dims that the others do not reveal
+  std::vector<Size> dims;
+  std::vector<std::pair<int64_t, Size>> patches;  // the int64 attributes that depend on dims, by offset
+  std::vector<Spec> inputs, outputs;              // the kernel's, absent ones included
+  std::vector<Spec> layer_inputs;                 // those that are present, then the carrier
+
+  explicit Description(std::string source) : text(std::move(source)) {
+    std::istringstream in(text);
+    library = word(in);
+    require(library.find('/') == std::string::npos);
+    const std::string hex = word(in);
+    for (size_t at = 0; at < hex.size(); at += 2) attrs.push_back(char(parse(hex.substr(at, 2), 0, 255, 16)));
+    carrier = number(in, 0, 1);
+    for (int64_t left = number(in); left > 0; --left) dims.push_back(size(in));
+    for (int64_t left = number(in); left > 0; --left) {
+      const int64_t offset = number(in, 0, int64_t(attrs.size()) - 8);
+      patches.emplace_back(offset, size(in));
+    }
+    for (auto* side : {&inputs, &outputs})
+      for (int64_t left = number(in); left > 0; --left) side->push_back(spec(in));
+    require(!outputs.empty() && std::getline(in >> std::ws, name));
+    for (const Spec& input : inputs)
+      if (input.present) layer_inputs.push_back(input);
+    if (carrier) layer_inputs.push_back({true, DType::int32, Format::LINEAR, {}});
+  }
+
+ private:
+  static constexpr int kMaxDepth = 1000;
+
+  static void require(bool condition) {
+    if (!condition) throw std::runtime_error("the layer's description is damaged, or from another release");
+  }
+  static std::string word(std::istream& in) {
+    std::string found;
+    require(bool(in >> found));
+    return found;
+  }
+  static int64_t parse(const std::string& word, int64_t least, int64_t most, int base = 10) {
+    int64_t value = 0;
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value, base);
+    require(error == std::errc() && end == word.data() + word.size() && least <= value && value <= most);
+    return value;
+  }
+  static int64_t number(std::istream& in, int64_t least = 0, int64_t most = INT32_MAX) {
+    return parse(word(in), least, most);
+  }
+
+  Size size(std::istream& in, int depth = 0) const {
+    static const std::pair<const char*, Size::Kind> operations[] = {
+        {"+", Size::kSum}, {"*", Size::kProduct}, {"//", Size::kFloorDivide}, {"min", Size::kMin}, {"max", Size::kMax}};
+    require(depth < kMaxDepth);
+    const std::string first = word(in);
+    if (first == "dim") return {Size::kDim, number(in, 0, int64_t(dims.size()) - 1)};
+    if (first == "axis") return {Size::kAxis, number(in), int32_t(number(in, 0, kMaxRank - 1))};
+    for (const auto& [symbol, kind] : operations) {
+      if (first != symbol) continue;
+      Size result{kind};
+      for (int side = 0; side < 2; ++side) result.operands.push_back(size(in, depth + 1));
+      return result;
+    }
+    return {Size::kNumber, parse(first, INT64_MIN, INT64_MAX)};
+  }
+
+  Spec spec(std::istream& in) const {
+    const int64_t rank = number(in, -1, kMaxRank);
+    if (rank < 0) return {};
+    Spec result{true, DType(number(in, 0, int(DType::boolean))), Format(number(in, 0, int(Format::DHWC8)))};
+    for (int axis = 0; axis < rank; ++axis) result.shape.push_back(size(in));
+    return result;
+  }
+};
+
+// Computes sizes from the shapes of a layer's inputs: in integers, or in TensorRT's symbolic expressions.
+// A Shape has `nbDims` and `d`. An Algebra has `number(value)` and `apply(kind, left, right)`.
+template <class Shape, class Algebra>
+class Sizes {
+ public:
+  using Value = decltype(std::declval<Algebra>().number(0));
+
+  Sizes(const Description& description, const std::vector<Shape>& inputs, Algebra algebra)
+      : inputs_(inputs), algebra_(algebra) {
+    if (inputs.size() != description.layer_inputs.size()) throw std::runtime_error("the number of inputs is wrong");
+    for (const Size& dim : description.dims) dims_.push_back((*this)(dim));
+  }
+
+  Value operator()(const Size& size) const {
+    switch (size.kind) {
+      case Size::kNumber:
+        return algebra_.number(size.value);
+      case Size::kDim:
+        return dims_[size.value];
+      case Size::kAxis:
+        if (size.axis >= inputs_.at(size.value).nbDims) throw std::runtime_error("an input has too few axes");
+        return inputs_[size.value].d[size.axis];
+      default:
+        return algebra_.apply(size.kind, (*this)(size.operands[0]), (*this)(size.operands[1]));
+    }
+  }
+
+ private:
+  const std::vector<Shape>& inputs_;
+  Algebra algebra_;
+  std::vector<Value> dims_;
+};
+
+struct Integers {
+  int64_t number(int64_t value) const { return value; }
+  int64_t apply(Size::Kind kind, int64_t left, int64_t right) const {
+    if (kind == Size::kSum) return left + right;
+    if (kind == Size::kProduct) return left * right;
+    if (kind == Size::kMin) return std::min(left, right);
+    if (kind == Size::kMax) return std::max(left, right);
+    if (right == 0) throw std::runtime_error("the shapes of the inputs make a size divide by zero");
+    return left / right - (left % right != 0 && (left < 0) != (right < 0));
+  }
+};
+
+}  // namespace pipeline
