@@ -1,0 +1,36 @@
+"""The commands that hand a bundle to a server."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.common import app, reporting
+
+export = typer.Typer(help="Write a bundle in the form that a server takes.", no_args_is_help=True)
+app.add_typer(export, name="export")
+
+
+@export.command()
+def triton(
+    bundle: Annotated[Path, typer.Argument(help="The bundle's folder.")],
+    repository: Annotated[Path, typer.Argument(metavar="DIR", help="The model repository. It may hold other models.")],
+    name: Annotated[str | None, typer.Option(help="The model's name.", show_default="the bundle's")] = None,
+    instances: Annotated[int, typer.Option(help="How many copies of the model run on each GPU.")] = 1,
+    python: Annotated[
+        bool, typer.Option("--python", help="Use Triton's Python back end for a standard TensorRT bundle too.")
+    ] = False,
+    assume_independent: Annotated[
+        bool, typer.Option("--assume-independent", help="Take it that custom ops treat each sample of a batch alone.")
+    ] = False,
+) -> None:
+    """Write a model for Triton Inference Server, and the script that serves it."""
+    from pipeline.serving.triton import export_triton
+
+    with reporting():
+        done = export_triton(bundle, repository, name, instances, python, assume_independent)
+        print(f"wrote {done.model}, for Triton's {done.backend} back end")
+        print(f"dynamic batching: {f'off; {done.unbatched}' if done.unbatched else f'up to {done.max_batch_size}'}")
+        print(f"the server needs {done.needs}")
+        print(f"to start tritonserver on it: sh {shlex.quote(str(done.script))}")

@@ -1,0 +1,1 @@
+"""Hands a built bundle to a server."""

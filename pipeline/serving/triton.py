@@ -1,0 +1,161 @@
+"""Writes a bundle as one model of a Triton Inference Server repository.
+
+DIR/NAME/config.pbtxt
+DIR/NAME/1/model.plan, DIR/NAME/plugins/               for Triton's TensorRT back end
+DIR/NAME/1/model.py, 1/bundle/, 1/pipeline/            for its Python back end
+DIR/serve.sh                                           starts the server on every model in DIR
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipeline.errors import InputError, needing_space
+from pipeline.files import file_digest, write_atomically, write_json
+from pipeline.runtime.bundle import ADAPTER_FILE, ENGINE_FILE, MANIFEST_FILE, PLUGINS_FOLDER, Bundle
+from pipeline.runtime.engine import UnverifiedWarning
+from pipeline.serving.triton_config import model_config
+from pipeline.stages.swapping import settle, swap
+
+RECORD_FILE = "export.json"
+"""What the export wrote, with checksums, so that the next one replaces nothing else."""
+SCRIPT_FILE = "serve.sh"
+REQUIREMENTS = ("cuda-bindings>=13.0,<14", "cuda-pathfinder>=1.3", "ml_dtypes>=0.5", "numpy>=2.1")
+_PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Exported:
+    model: Path
+    script: Path
+    backend: str
+    """Triton's."""
+    max_batch_size: int
+    unbatched: str | None
+    """Why requests are not batched."""
+    needs: str
+    """What the server must have."""
+
+
+@needing_space()
+def export_triton(
+    bundle: str | Path | Bundle,
+    repository: str | Path,
+    name: str | None = None,
+    instances: int = 1,
+    python: bool = False,
+    assume_independent: bool = False,
+) -> Exported:
+    """`python` serves a standard TensorRT bundle through the Python back end, as the others always are."""
+    bundle, repository = Bundle.open(Path(bundle)), Path(repository)
+    bundle.check()
+    manifest, batching = bundle.manifest, bundle.manifest["batching"]
+    name = manifest["name"] if name is None else name
+    if not re.fullmatch(r"\w[\w.-]{0,200}", name) or name == SCRIPT_FILE:
+        raise InputError(f"{name!r} cannot name a model: give --name one of letters, digits, '_', '.' and '-'")
+    if instances < 1:
+        raise InputError(f"a model needs at least one instance, not {instances}")
+    for folder in (repository / name, *(repository / name).parents):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"cannot write a model into {folder}, which is a file")
+    if manifest["verified"] != "gpu":
+        message = f"{bundle.path} has not been verified on a GPU; run `trt-pipeline verify` on one before you serve it"
+        warnings.warn(message, UnverifiedWarning, stacklevel=2)
+
+    python = python or manifest["backend"] != "tensorrt"
+    largest = batching["max_batch_size"]
+    if assume_independent:
+        largest = batching.get("max_batch_size_if_independent", largest)
+    files: dict[str, Path | str] = {"config.pbtxt": model_config(name, manifest, python, largest, instances)}
+    files |= _python_model(bundle) if python else _plan_model(bundle)
+    _publish(files, repository, name)
+
+    architectures = ", ".join(f"sm_{number}" for number in manifest["architectures"])
+    if python:
+        needs = f"a GPU for {architectures}, and: pip install -r {repository / name / 'requirements.txt'}"
+    else:
+        needs = f"a GPU for {architectures}, and a Triton release that has TensorRT {manifest['tools'].get('tensorrt')}"
+    reason = None if largest else batching["reason"]
+    if reason and "max_batch_size_if_independent" in batching:
+        reason += ". If it does, export with --assume-independent"
+    backend = "python" if python else "tensorrt"
+    return Exported(repository / name, repository / SCRIPT_FILE, backend, largest, reason, needs)
+
+
+def _plan_model(bundle: Bundle) -> dict[str, Path | str]:
+    listed = bundle.manifest["files"]
+    files: dict[str, Path | str] = {"1/model.plan": bundle.path / ENGINE_FILE}
+    files |= {name: bundle.path / name for name in listed if name.startswith(f"{PLUGINS_FOLDER}/")}
+    if bundle.manifest["plugins"] and ADAPTER_FILE not in listed:
+        from pipeline.compiler.adapter import compile_adapter, find_headers
+
+        files[ADAPTER_FILE] = compile_adapter(find_headers(bundle.manifest["tools"].get("tensorrt")))
+    return files
+
+
+def _python_model(bundle: Bundle) -> dict[str, Path | str]:
+    """It carries the runtime, so the server needs none of the build's tools, and the format versions agree."""
+    manifest, backend = bundle.manifest, bundle.manifest["backend"]
+    requirements = list(REQUIREMENTS)
+    if any(manifest["plugins"].values()):
+        requirements.append("nvidia-cublas>=13.0,<14")
+    if backend != "cuda":
+        requirements.append(f"{backend}-cu13=={manifest['tools'].get(backend)}")
+    runtime = [*_PACKAGE.glob("[!_]*.py"), _PACKAGE / "__init__.py", *_PACKAGE.glob("runtime/*.py")]
+    return {
+        "requirements.txt": "\n".join([*requirements, ""]),
+        "1/model.py": _PACKAGE / "serving" / "triton_model.py",
+        **{f"1/bundle/{name}": bundle.path / name for name in [*manifest["files"], MANIFEST_FILE]},
+        **{f"1/pipeline/{path.relative_to(_PACKAGE)}": path for path in runtime},
+    }
+
+
+def _written_before(model: Path, names: Collection[str]) -> set[str]:
+    """The files of the last export. Refuses to go on if one that the user made or changed would be lost."""
+    try:
+        record = dict(json.loads((model / RECORD_FILE).read_bytes())["files"])
+    except (OSError, ValueError, LookupError, TypeError):
+        record = {}
+    present = {str(path.relative_to(model)): path for path in model.rglob("*") if not path.is_dir()}
+    ours = {name for name, path in present.items() if name in record and record[name] == file_digest(path)}
+    ours |= {RECORD_FILE} if record else set()
+    for name in sorted({*names, RECORD_FILE, *present.keys() & record.keys()} - ours):
+        if os.path.lexists(model / name):
+            cause = "has been changed since the last export" if name in record else "was not written by an export"
+            raise InputError(f"{model / name} {cause}, and would be lost. Move it, or choose another --name or folder")
+    return ours
+
+
+def _publish(files: Mapping[str, Path | str], repository: Path, name: str) -> None:
+    """The work is done inside the model's folder, as Triton takes any folder beside it for a model."""
+    model = repository / name
+    draft = model / ".exporting"
+    model.mkdir(parents=True, exist_ok=True)
+    with FileLock(repository / ".export.lock"):
+        shutil.rmtree(draft, ignore_errors=True)  # what a killed export left
+        settle(model)
+        old = _written_before(model, files)
+        try:
+            for relative, source in files.items():
+                (target := draft / relative).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(source, Path):
+                    shutil.copyfile(source, target)
+                else:
+                    target.write_text(source)
+            write_json(draft / RECORD_FILE, {"files": {relative: file_digest(draft / relative) for relative in files}})
+            swap(model, old, draft)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                model.rmdir()  # if it is empty, which would stop the server from starting
+        if not (script := repository / SCRIPT_FILE).exists():  # it suits any model, and may have been edited
+            write_atomically(script, (_PACKAGE / "serving" / SCRIPT_FILE).read_bytes())
+            script.chmod(0o755)

@@ -1,0 +1,48 @@
+"""Triton's `config.pbtxt` for a bundle."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline.errors import InputError
+from pipeline.runtime.signature import Signature
+from pipeline.specs import Spec
+
+_TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
+
+
+def _quoted(text: str) -> str:
+    return '"' + re.sub(rb"[^\w./:-]", lambda byte: b"\\%03o" % byte[0][0], text.encode()).decode() + '"'
+
+
+def _tensor(side: str, name: str, spec: Spec, batched: bool, python: bool) -> Iterator[str]:
+    """Triton leaves the batch out of `dims`, and has no tensor without any."""
+    if not spec.shape and not python:
+        raise InputError(
+            f"Triton's TensorRT back end takes no scalars, and '{name}' is one. Reshape it, or use --python"
+        )
+    dims = [size if isinstance(size, int) else -1 for size in spec.shape[batched:]]
+    yield f"{side} {{"
+    yield f"  name: {_quoted(name)}"
+    yield f"  data_type: TYPE_{_TYPES.get(spec.dtype, spec.dtype.upper())}"
+    yield f"  dims: {dims or [1]}"
+    if batched and not dims:
+        yield "  reshape { shape: [] }"
+    yield "}"
+
+
+def model_config(name: str, manifest: Mapping[str, Any], python: bool, max_batch_size: int, instances: int) -> str:
+    """With a `max_batch_size` of 0 the shapes are whole, which also stops Triton from turning batching on itself."""
+    signature = Signature.load(manifest)
+    lines = [f"name: {_quoted(name)}"]
+    lines += ['backend: "python"'] if python else ['backend: "tensorrt"', 'platform: "tensorrt_plan"']
+    lines += [f"max_batch_size: {max_batch_size}"]
+    for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
+        for tensor, spec in specs.items():
+            lines += _tensor(side, tensor, spec, max_batch_size > 0, python)
+    if max_batch_size:
+        lines += ["dynamic_batching {}"]
+    lines += ["instance_group {", "  kind: KIND_GPU", f"  count: {instances}"]
+    if not python and len(signature.profiles) > 1:  # or else Triton uses only the first
+        lines += [f'  profile: "{number}"' for number in range(len(signature.profiles))]
+    return "\n".join([*lines, "}", ""])
