@@ -1,0 +1,143 @@
+"""Settles `impl: auto` on standard TensorRT by building with and without each family of plugins.
+
+A family is the ops that one kernel would run, so that those which pay only when fused are switched together. The
+search tries the default, every plugin and none, and then turns each family on and off in the best so far.
+"""
+
+import contextlib
+import json
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import replace
+from typing import Any
+
+from pipeline.backends.selection import tensorrt_takes_plugin
+from pipeline.checks.metrics import limits_for
+from pipeline.compiler.scratch import scratch_folder
+from pipeline.errors import PipelineError
+from pipeline.files import cache_dir, digest, write_json
+from pipeline.graph.lowering import lower
+from pipeline.graph.network import Network
+from pipeline.report.progress import note
+from pipeline.runtime.bundle import Bundle
+from pipeline.runtime.engine import Engine
+from pipeline.stages.build import build_bundle, fingerprint
+from pipeline.stages.compile import Compiled
+from pipeline.stages.verify import verification_key, verify_bundle
+
+GAIN = 0.98
+"""A candidate must take less than this share of the best time so far, or it may only be noise."""
+
+Trial = Callable[[Set[str], float], float]
+"""Takes the ops to run as plugins and the time to beat, and gives milliseconds.
+
+It raises PipelineError if the engine cannot be built, or if it beats the time but does not verify.
+"""
+
+
+def _open_ops(network: Network) -> set[str]:
+    """Those that are left to `auto`, and have both forms."""
+    return {
+        node.name
+        for node in network.nodes
+        if node.impl == "auto"
+        and node.op.has_native
+        and node.op.kernel(network.site(node))
+        and tensorrt_takes_plugin(network, node)
+    }
+
+
+def with_plugins(network: Network, plugins: Set[str]) -> Network:
+    """The other open ops become native."""
+    impls = {name: "plugin" if name in plugins else "native" for name in _open_ops(network)}
+    return replace(network, nodes=[replace(node, impl=impls.get(node.name, node.impl)) for node in network.nodes])
+
+
+def families_of(network: Network, fusion: bool, hopper: bool) -> dict[str, frozenset[str]]:
+    """The open ops, by the kernel that would run them."""
+    ops, families = _open_ops(network), dict[str, set[str]]()
+    for node in lower(with_plugins(network, ops), "tensorrt", fusion, hopper).nodes:
+        if members := ops.intersection(node.covers):
+            families.setdefault(node.kind, set()).update(members)
+    return {kind: frozenset(members) for kind, members in families.items()}
+
+
+def search(families: Mapping[str, frozenset[str]], default: frozenset[str], trial: Trial) -> dict[str, Any]:
+    """The ops to run as `plugins`, the label of the `kept` trial (None if none verified), and all the `trials`."""
+    best, best_ms, kept = default, float("inf"), None
+    trials: dict[frozenset[str], dict[str, Any]] = {}
+
+    def candidates() -> Iterator[tuple[str, frozenset[str]]]:
+        yield "the default", default
+        yield "every plugin", frozenset[str]().union(*families.values())
+        yield "no plugins", frozenset()
+        for kind, members in families.items():
+            yield f"with {kind}", best | members
+            yield f"without {kind}", best - members
+
+    for label, plugins in candidates():
+        if plugins in trials:
+            continue
+        used = {
+            kind: "plugin" if members <= plugins else "mixed" if members & plugins else "native"
+            for kind, members in families.items()
+        }
+        entry = trials[plugins] = {"label": label, "families": used, "ms": None}
+        try:
+            entry["ms"] = ms = trial(plugins, best_ms * GAIN)
+        except PipelineError as error:
+            entry["outcome"] = f"failed: {' '.join(str(error).split())[:400]}"
+        else:
+            if ms < best_ms * GAIN:
+                entry["outcome"] = f"{ms:.3g} ms and verified" + (f", against {best_ms:.3g} ms" if kept else "")
+                best, best_ms, kept = plugins, ms, label
+            else:
+                entry["outcome"] = f"{ms:.3g} ms, which is not {1 - GAIN:.0%} less than {best_ms:.3g} ms"
+        note("measure", f"{label}: {entry['outcome']}")
+    return {"plugins": sorted(best), "kept": kept, "trials": list(trials.values())}
+
+
+def latency(compiled: Compiled, bundle: Bundle) -> float:
+    """The geometric mean over the profiles of the median at the opt shapes."""
+    engine, samples, settings = Engine(bundle), compiled.validated.samples(), compiled.validated.config.settings.profile
+    return statistics.geometric_mean(
+        statistics.median(engine.time(samples.draw(case.dims), settings.warmup, settings.runs).milliseconds)
+        for case in compiled.network.domain.cases(["opt"])
+    )
+
+
+def try_engine(compiled: Compiled, to_beat: float) -> float:
+    with scratch_folder() as folder:
+        bundle = build_bundle(compiled, folder)
+        if (ms := latency(compiled, bundle)) < to_beat:
+            limits = limits_for(compiled.network, compiled.validated.config.settings.verify)
+            verify_bundle(compiled, bundle, compiled.validated.samples(), limits, diagnose=False)
+        return ms
+
+
+def settle(compiled: Compiled) -> Compiled:
+    """With `builder.measure`, the fastest form of the network that verifies. The search is cached."""
+    source, settings = compiled.validated.network, compiled.validated.config.settings
+    if not settings.builder.measure:
+        return compiled
+    if compiled.backend != "tensorrt":
+        note("measure", f"nothing to measure: each op has one form on {compiled.backend}")
+        return compiled
+    if not (families := families_of(source, settings.builder.fuse, compiled.target.hopper)):
+        note("measure", "nothing to measure: no op with two forms is left to impl: auto")
+        return compiled
+    key = digest(fingerprint(compiled), verification_key(compiled), settings.profile)
+    path, found = cache_dir("impl") / f"{key[:32]}.json", None
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        found, checksum = json.loads(path.read_bytes())
+        found = found if checksum == digest(found) else None
+    if not found:
+        as_plugins = {name for node in compiled.network.nodes if node.impl == "plugin" for name in node.covers}
+        found = search(
+            families,
+            frozenset(as_plugins & _open_ops(source)),
+            lambda plugins, to_beat: try_engine(compiled.variant(with_plugins(source, plugins)), to_beat),
+        )
+        write_json(path, [found, digest(found)])
+    note("measure", f"kept {found['kept']}" if found["kept"] else "no candidate verified, so the default stays")
+    return replace(compiled.variant(with_plugins(source, set(found["plugins"]))), impl_search=found)
