@@ -96,6 +96,8 @@ def quantized(
     attrs: dict[str, int] = {}
     if scale is None and slot in site.constants:
         weight = np.abs(g.weight(slot))
+        if slot == "filter":  # a convolution's, with its output channels first
+            weight = weight.reshape(len(weight), -1)
         thresholds, attrs = (weight.max(axis), {"axis": 1 - axis % 2}) if weight.ndim == 2 else (weight.max(), {})
     else:
         assert scale or slot in site.thresholds, f"{slot} has not been calibrated"
