@@ -47,7 +47,7 @@ def build_engine(
         options.tf32,
         str(cache) if cache else None,
     )
-    run_worker([sys.executable, "-P", "-m", Job.__module__], job)
+    run_worker([sys.executable, "-P", "-m", Job.__module__, str(os.getpid())], job)
 
 
 def run_worker(command: Sequence[str], job: Job) -> None:

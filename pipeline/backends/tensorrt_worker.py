@@ -1,6 +1,9 @@
 """The process that calls TensorRT's builder. It reads a `Job` as JSON from its standard input."""
 
+import ctypes
 import json
+import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from pipeline.errors import InputError, PipelineError
+from pipeline.errors import InputError, PipelineError, needing_space
 from pipeline.files import write_atomically
 from pipeline.runtime import adapter, editions
 from pipeline.runtime.bundle import ENGINE_FILE, NETWORK_FILE, PLUGINS_FOLDER
@@ -29,13 +32,14 @@ class Job:
     timing_cache: str | None
 
 
+@needing_space()
 def build(job: Job) -> None:
     trt, folder = editions.load(job.backend), Path(job.folder)
     for name, needs in job.plugins.items():
         load_library(folder / PLUGINS_FOLDER / name, needs)
     if job.plugins:
         adapter.register(trt, folder)
-    logger = editions.make_logger(trt)
+    logger = editions.start(trt)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
@@ -56,23 +60,31 @@ def build(job: Job) -> None:
         config.add_optimization_profile(profile)
     if job.timing_cache:
         timings = _read_timings(config, Path(job.timing_cache))
-        config.set_timing_cache(timings, ignore_mismatch=False)
+        if not config.set_timing_cache(timings, ignore_mismatch=False):  # from another GPU of the same name
+            config.set_timing_cache(timings := config.create_timing_cache(b""), ignore_mismatch=False)
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise PipelineError("\n".join(logger.errors))
     (folder / ENGINE_FILE).write_bytes(engine)
     if job.timing_cache:
         with FileLock(f"{job.timing_cache}.lock"):  # other builds may have added to it meanwhile
-            merged = _read_timings(config, Path(job.timing_cache))
-            merged.combine(config.get_timing_cache(), ignore_mismatch=True)
-            write_atomically(Path(job.timing_cache), bytes(merged.serialize()))
+            timings.combine(_read_timings(config, Path(job.timing_cache)), ignore_mismatch=False)
+            write_atomically(Path(job.timing_cache), bytes(timings.serialize()))
 
 
 def _read_timings(config: Any, path: Path) -> Any:
     return config.create_timing_cache(path.read_bytes() if path.exists() else b"") or config.create_timing_cache(b"")
 
 
+def die_with(parent: int) -> None:
+    """Left running after a killed build, it would write its engine into the folder of the next one."""
+    ctypes.CDLL(None).prctl(1, ctypes.c_ulong(signal.SIGKILL))  # PR_SET_PDEATHSIG
+    if os.getppid() != parent:
+        sys.exit(1)
+
+
 if __name__ == "__main__":
+    die_with(int(sys.argv[1]))
     try:
         build(Job(**json.load(sys.stdin)))
     except PipelineError as error:

@@ -1,5 +1,6 @@
 """The two editions of TensorRT."""
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -28,8 +29,12 @@ def load(backend: str) -> Any:
         raise MachineError(f"cannot import {MODULES[backend]} ({error}). Run: {INSTALL[backend]}") from None
 
 
-def make_logger(trt: Any) -> Any:
-    """Its `errors` lists what TensorRT has complained of."""
+@functools.cache
+def start(trt: Any) -> Any:
+    """Readies an edition, and gives its logger, whose `errors` lists what TensorRT has complained of.
+
+    TensorRT keeps the first logger that it is given for as long as the process lives.
+    """
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
@@ -40,4 +45,7 @@ def make_logger(trt: Any) -> Any:
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors = [*self.errors[-9:], message]
 
-    return Logger()
+    logger = Logger()
+    if trt.__name__ == MODULES["tensorrt"]:  # its parser makes some standard ops, such as RoiAlign, of its own plugins
+        trt.init_libnvinfer_plugins(logger, "")
+    return logger

@@ -1,6 +1,5 @@
 """Both editions of TensorRT at run time."""
 
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,8 +12,8 @@ from pipeline.runtime.bundle import ENGINE_FILE, Bundle
 from pipeline.runtime.gpu import Gpu, Stream
 from pipeline.runtime.signature import Signature
 
-# TensorRT keeps the first logger that it is given for as long as the process lives.
-_logger = functools.cache(editions.make_logger)
+SCRATCH_ALIGNMENT = 512
+"""`setDeviceMemory` only logs an error for less, and the engine's buffers are aligned to 256."""
 
 
 class TensorRT:
@@ -24,7 +23,7 @@ class TensorRT:
         self.rtx = backend == "tensorrt-rtx"
         if manifest["plugins"]:
             adapter.register(trt, bundle.path)
-        self.logger = _logger(trt)
+        self.logger = editions.start(trt)
         self.runtime = trt.Runtime(self.logger)
         self.engine = self.runtime.deserialize_cuda_engine((bundle.path / ENGINE_FILE).read_bytes())
         if self.engine is None:
@@ -50,6 +49,7 @@ class Context:
     """A captured graph depends on its context's state, so each set of shapes has its own. They share scratch memory."""
 
     def __init__(self, owner: TensorRT, dims: Mapping[str, int], profile: int, stream: Stream) -> None:
+        self.context: Any = None  # attributes are freed in this order, and it must go before its config
         self.owner, trt = owner, owner.trt
         self.config = owner.engine.create_runtime_config()
         self.config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
@@ -64,13 +64,14 @@ class Context:
         for name, spec in owner.signature.outputs.items():
             shape = concrete(spec.shape, dims)
             owner.expect(tuple(self.context.get_tensor_shape(name)) == shape, f"give {name} the shape {list(shape)}")
-        self.scratch_bytes = self.context.update_device_memory_size_for_shapes()
+        self.scratch_bytes = self.context.update_device_memory_size_for_shapes() + SCRATCH_ALIGNMENT
         self._bound: object = None
 
     def enqueue(self, pointers: Mapping[str, int], scratch: int, stream: Stream) -> None:
         if self._bound != (pointers, scratch):
             self._bound = (dict(pointers), scratch)
-            self.context.set_device_memory(scratch, self.scratch_bytes)
+            gap = -scratch % SCRATCH_ALIGNMENT
+            self.context.set_device_memory(scratch + gap, self.scratch_bytes - gap)
             for name, pointer in pointers.items():
                 self.owner.expect(self.context.set_tensor_address(name, pointer), f"bind {name}")
         self.owner.expect(self.context.execute_async_v3(stream.address), "run the engine")

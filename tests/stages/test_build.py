@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 import sys
 
 import onnx
@@ -12,7 +13,8 @@ from pipeline.backends.tensorrt_worker import Job
 from pipeline.runtime import editions
 from pipeline.runtime.bundle import Bundle
 from pipeline.runtime.gpu import Gpu
-from tests.harness import needs_rtx, noise, one_op
+from pipeline.runtime.tensorrt import by_op
+from tests.harness import ROOT, needs_rtx, noise, one_op
 from tests.swin import small_swin
 
 
@@ -58,6 +60,25 @@ def test_a_crash_in_the_builder_becomes_a_message():
     job = Job("tensorrt", ".", [], {}, None, 3, False, None)
     with pytest.raises(pipeline.PipelineError, match=r"crashed while building \(SIGABRT\).\nlast words"):
         run_worker([sys.executable, "-c", "import os; os.write(2, b'last words'); os.abort()"], job)
+
+
+KILLED_BUILD = """
+import os, subprocess, sys
+builder = f"from {sys.argv[1]} import *; die_with({os.getpid()}); print(flush=True)"
+builder += "; import time; time.sleep(20); sys.exit('still alive')"
+subprocess.Popen([sys.executable, "-c", builder], stdout=subprocess.PIPE).stdout.readline()
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_the_builder_does_not_outlive_a_killed_build():
+    done = subprocess.run([sys.executable, "-c", KILLED_BUILD, Job.__module__], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stderr) == (-9, b"")
+
+
+def test_a_layers_time_goes_to_the_first_op_in_its_name():
+    layers = {"a.0|Add_1 + b|Mul_2": 1, "{ForeignNode[/x/MatMul|Cast_3...b|Add_4]}": 2, "a.0|Relu_5": 4, "Reformat": 8}
+    assert by_op(layers, ["a.0", "b", "/x/MatMul"]) == {"a.0": 5, "/x/MatMul": 2, "Reformat": 8}
 
 
 HOPPER, ADA = Gpu(0, "H200", 90), Gpu(0, "RTX 4090", 89)
