@@ -5,7 +5,7 @@ here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
 
 # Each model with plugins has a copy of the adapter, which finds the kernels beside it.
 plugins=
-for adapter in "$here"/*/plugins/libtrt_pipeline.so; do
+for adapter in "$here"/*/*/plugins/libtrt_pipeline.so; do
   if [ -f "$adapter" ]; then plugins="${plugins:+$plugins;}$adapter"; fi
 done
 

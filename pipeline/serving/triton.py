@@ -1,9 +1,9 @@
 """Writes a bundle as one model of a Triton Inference Server repository.
 
 DIR/NAME/config.pbtxt
-DIR/NAME/1/model.plan, DIR/NAME/plugins/               for Triton's TensorRT back end
-DIR/NAME/1/model.py, 1/bundle/, 1/pipeline/            for its Python back end
-DIR/serve.sh                                           starts the server on every model in DIR
+DIR/NAME/1/{model.plan,plugins/}          for Triton's TensorRT back end
+DIR/NAME/1/{model.py,bundle/,pipeline/}   for its Python back end
+DIR/serve.sh                              starts the server on every model in DIR
 """
 
 import contextlib
@@ -93,11 +93,11 @@ def export_triton(
 def _plan_model(bundle: Bundle) -> dict[str, Path | str]:
     listed = bundle.manifest["files"]
     files: dict[str, Path | str] = {"1/model.plan": bundle.path / ENGINE_FILE}
-    files |= {name: bundle.path / name for name in listed if name.startswith(f"{PLUGINS_FOLDER}/")}
+    files |= {f"1/{name}": bundle.path / name for name in listed if name.startswith(f"{PLUGINS_FOLDER}/")}
     if bundle.manifest["plugins"] and ADAPTER_FILE not in listed:
         from pipeline.compiler.adapter import compile_adapter, find_headers
 
-        files[ADAPTER_FILE] = compile_adapter(find_headers(bundle.manifest["tools"].get("tensorrt")))
+        files[f"1/{ADAPTER_FILE}"] = compile_adapter(find_headers(bundle.manifest["tools"].get("tensorrt")))
     return files
 
 

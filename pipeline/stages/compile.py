@@ -116,7 +116,8 @@ def _compile(validated: Validated, backend: str) -> Compiled:
     if units and isinstance(gpu, Gpu) and not runs_on(target.architectures, gpu):
         gpu = f"the plugins are for {architectures}, not for the {gpu.name}"
         if backend == "tensorrt":
-            raise MachineError(f"TensorRT runs the plugins while it builds, but {gpu}. Change builder.architectures")
+            advice = "List this GPU in builder.architectures, or set backend=cuda"
+            raise MachineError(f"TensorRT runs the plugins while it builds, but {gpu}. {advice}")
     adapter = _adapter(backend) if units else None
     return Compiled(validated, backend, network, target, libraries, cannot_run(backend, gpu) or gpu, adapter)
 

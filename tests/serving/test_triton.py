@@ -83,7 +83,7 @@ def test_a_tensorrt_bundle_is_a_plan_with_its_plugins(bundle, tmp_path):
     source = as_tensorrt(bundle, tmp_path / "bundle")
     exported = export_triton(source, tmp_path / "models")
     assert (exported.model / "1/model.plan").read_bytes() == (source / "model.engine").read_bytes()
-    assert {p.name for p in exported.model.glob("plugins/*")} == {p.name for p in source.glob("plugins/*")}
+    assert {p.name for p in exported.model.glob("1/plugins/*")} == {p.name for p in source.glob("plugins/*")}
     assert "TensorRT 11.1.0.106" in exported.needs
     config = config_of(exported)
     assert (config.platform, config.instance_group[0].profile) == ("tensorrt_plan", ["0", "1"])
@@ -95,7 +95,7 @@ def test_a_tensorrt_bundle_is_a_plan_with_its_plugins(bundle, tmp_path):
 def test_a_missing_adapter_is_compiled_or_explained(bundle, tmp_path, monkeypatch):
     source = as_tensorrt(bundle, tmp_path / "bundle", adapter=False)
     if not isinstance(find_headers("11"), str):
-        assert b"getCreators" in (export_triton(source, tmp_path / "a").model / ADAPTER_FILE).read_bytes()
+        assert b"getCreators" in (export_triton(source, tmp_path / "a").model / "1" / ADAPTER_FILE).read_bytes()
     monkeypatch.setenv("TENSORRT_ROOT", str(tmp_path))
     with pytest.raises(pipeline.MachineError, match="Install libnvinfer-headers-dev"):
         export_triton(source, tmp_path / "b")
@@ -150,7 +150,7 @@ def test_the_script_serves_every_model_from_wherever_the_folder_is(bundle, tmp_p
     for name in ("a", "b"):
         export_triton(as_tensorrt(bundle, tmp_path / name), tmp_path / "models", name)
     moved = (tmp_path / "models").rename(tmp_path / "mödels $(x) 'y'")
-    plugins = f"--backend-config=tensorrt,plugins={moved}/a/{ADAPTER_FILE};{moved}/b/{ADAPTER_FILE}"
+    plugins = f"--backend-config=tensorrt,plugins={moved}/a/1/{ADAPTER_FILE};{moved}/b/1/{ADAPTER_FILE}"
     assert arguments(moved) == [f"--model-repository={moved}", plugins, "--http-port=1"]
 
 
