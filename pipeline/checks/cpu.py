@@ -30,7 +30,7 @@ class CpuModel:
     def __init__(self, network: Network) -> None:
         self.network = network
         self._formulas = solve([spec.shape for spec in network.inputs.values()])
-        self._steps: list[_Session | PythonReference] = []
+        self._steps: list[_Simulation | PythonReference] = []
         last_use = {name: index for index, node in enumerate(network.nodes) for name in node.inputs.values()}
         end = 0
         for in_onnx, group in itertools.groupby(network.nodes, lambda node: node.op.has_native):
@@ -50,7 +50,7 @@ class CpuModel:
             outputs = {
                 name: spec for name, spec in made.items() if name in network.outputs or last_use.get(name, 0) >= end
             }
-            self._steps.append(_Session(replace(network, inputs=inputs, outputs=outputs, nodes=nodes)))
+            self._steps.append(_Simulation(replace(network, inputs=inputs, outputs=outputs, nodes=nodes)))
 
     def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
         tensors = {name: np.asarray(array, widened(array.dtype.name), order="C") for name, array in inputs.items()}
@@ -60,31 +60,42 @@ class CpuModel:
         return {name: tensors[name] for name in self.network.outputs}
 
 
-class _Session:
-    def __init__(self, network: Network) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="trt-pipeline-")
-        path = Path(self._folder.name) / "network.onnx"
-        exporter = Exporter(network, path.parent)
-        exporter.write(path, exporter.simulated)
-        onnx.save(round_like_the_gpu(onnx.load(path, load_external_data=False)), path)
+class Session:
+    """An ONNX model in ONNX Runtime. Its external data is in `folder`."""
+
+    def __init__(self, model: Path | bytes, folder: Path) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         # Later levels fuse nodes, and so drop the rounding between them or quantise in ways of their own.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if isinstance(model, bytes):
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         try:
-            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise PipelineError(f"ONNX Runtime cannot load the network: {error}") from None
+
+    def run(self, outputs: list[str], feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        try:
+            return dict(zip(outputs, self._session.run(outputs, feed), strict=True))
+        except Exception as error:
+            raise PipelineError(f"ONNX Runtime cannot run the network: {error}") from None
+
+
+class _Simulation:
+    def __init__(self, network: Network) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="trt-pipeline-")
+        path = Path(self._folder.name) / "network.onnx"
+        exporter = Exporter(network, path.parent)
+        exporter.write(path, exporter.simulated)
+        onnx.save(round_like_the_gpu(onnx.load(path, load_external_data=False)), path)
+        self._session = Session(path, path.parent)
         self._inputs, self._outputs = list(network.inputs), list(network.outputs)
 
     def __call__(self, tensors: Mapping[str, np.ndarray], dims: Mapping[str, int]) -> dict[str, np.ndarray]:
-        feed = {name: tensors[name] for name in self._inputs}
-        try:
-            return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
-        except Exception as error:
-            raise PipelineError(f"ONNX Runtime cannot run the network: {error}") from None
+        return self._session.run(self._outputs, {name: tensors[name] for name in self._inputs})
 
 
 def round_like_the_gpu(model: onnx.ModelProto) -> onnx.ModelProto:

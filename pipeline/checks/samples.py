@@ -1,5 +1,6 @@
 """Inputs for verification and profiling. Every slot of a batch gets a different sample."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -75,7 +76,8 @@ class Samples:
         return self
 
     def digest(self) -> str:
-        return digest([file_digest(path) for path in self.photos or filter(None, [self.data])])
+        files = [(path, path.stat()) for path in self.photos or filter(None, [self.data])]
+        return digest([_digest_of(path, (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)) for path, s in files])
 
     def unused(self, limit: int) -> bool:
         """Whether some of the first `limit` samples have not been handed out."""
@@ -122,6 +124,12 @@ class Samples:
         if span:
             return span[0] + (span[1] - span[0]) * self.random.random(shape, np.float32)
         return self.random.standard_normal(shape, np.float32)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _digest_of(path: Path, stamp: tuple[int, ...]) -> str:
+    """A file is read again only if its `stamp` changed."""
+    return file_digest(path)
 
 
 def checked_values(array: np.ndarray, spec: Spec, label: str) -> np.ndarray:

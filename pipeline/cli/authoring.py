@@ -1,11 +1,36 @@
 """The commands that help to write a config."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import app, reporting
+from pipeline.cli.common import Config, Set, app, overrides_of, reporting
+
+
+@app.command()
+def init(
+    model: Annotated[Path, typer.Argument(help="The ONNX file.")],
+    out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path(),
+) -> None:
+    """Write a config for an ONNX model, named after it."""
+    from pipeline.stages import initialize
+
+    with reporting():
+        path, remark = initialize.init(model, out)
+        print(*filter(None, [f"wrote {path}", remark, f"next: trt-pipeline engine {shlex.quote(str(path))}"]), sep="\n")
+
+
+@app.command()
+def explain(config: Config, assignments: Set = None) -> None:
+    """List each op with its shape, precision and implementation, what was fused, and what nearly was."""
+    from pipeline.report.terminal import print_table
+    from pipeline.stages.explain import explain
+
+    with reporting():
+        for table in explain(config, overrides_of(assignments)):
+            print_table(table)
 
 
 @app.command("new-op")

@@ -8,10 +8,10 @@ from typing import Any
 from pipeline.config.blocks import Expander, FlatOp
 from pipeline.config.fields import M, Model, Name, parse
 from pipeline.config.layers import read_layers, resolve_path
-from pipeline.config.schema import Block, Input, Names, Output, Range, Settings
+from pipeline.config.schema import Block, ImportedInput, ImportedOutput, Input, Names, Output, Range, Settings
 from pipeline.config.templates import Filler
 from pipeline.config.tree import Map, Seq, locate
-from pipeline.dims import Dim
+from pipeline.dims import Dim, Size
 from pipeline.errors import ConfigError, Problem, Where, suggest
 
 KEYS = (*Settings.model_fields, *Names.model_fields, "extends", "inputs", "blocks", "custom_ops", "ops", "outputs")
@@ -35,6 +35,8 @@ class Config:
     aliases: dict[str, tuple[str, Where]]
     broken: set[str]
     """Tensors whose definition has a mistake."""
+    dims: dict[str, Size]
+    """Each dim's number if it is fixed, or else its symbol."""
 
     @property
     def name(self) -> str:
@@ -85,6 +87,19 @@ def load_config(path: Path, overrides: Mapping[str, Any], problems: list[Problem
         filled = filler.fill(parent[key], scope, parent.places[key])
         return parse(model, filled, parent.places[key], problems, scope) if len(problems) == before else None
 
+    dims = {name: size for name, size in scope.items() if name not in params}
+    if tree.get("onnx") is not None:
+        for key in [key for key in ("ops", "blocks", "weights") if tree.get(key) is not None]:
+            problems.append(Problem(tree.places[key], f"`onnx` stands in place of `{key}`; remove one of them"))
+        given, chosen = section("inputs", Map, required=False), section("outputs", Seq, required=False)
+        changes: dict[str, Input] = {str(n): found for n in given if (found := typed(ImportedInput, given, n))}
+        kept: list[tuple[Output, Where]] = [
+            (one, chosen.places[i]) for i in range(len(chosen)) if (one := typed(ImportedOutput, chosen, i))
+        ]
+        if problems:
+            raise ConfigError(*problems)
+        return Config(path, tree, settings, profiles, changes, [], kept, {}, set(), dims)
+
     declared = section("inputs", Map)
     for name in declared:
         parse(_InputName, {"name": name}, declared.places[name], problems)
@@ -100,7 +115,7 @@ def load_config(path: Path, overrides: Mapping[str, Any], problems: list[Problem
     if not declared or not expander.entries:
         raise ConfigError(*problems)
     broken = expander.broken | (declared.keys() - inputs.keys())
-    return Config(path, tree, settings, profiles, inputs, expander.ops, outputs, expander.aliases, broken)
+    return Config(path, tree, settings, profiles, inputs, expander.ops, outputs, expander.aliases, broken, dims)
 
 
 def _only(tree: Map, keys: Iterable[str]) -> Map:

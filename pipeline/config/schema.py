@@ -94,6 +94,16 @@ class Output(Model):
         return value if isinstance(value, dict) else {"name": value}
 
 
+class ImportedInput(Input):
+    """What a config adds to an input of an ONNX file. A key that is left out keeps the file's value."""
+
+    shape: Annotated[tuple[SizeField, ...], Field(max_length=MAX_RANK)] = ()
+
+
+class ImportedOutput(Output):
+    name: str
+
+
 class Choice(Model):
     precision: PrecisionField | None = None
     impl: ImplField | None = None
@@ -101,7 +111,7 @@ class Choice(Model):
 
 class Override(Choice):
     match: str
-    """A glob on op names."""
+    """A glob on op names and, for an ONNX file, on the names and types of its nodes."""
 
 
 class Entry(Choice):
@@ -174,6 +184,8 @@ class Builder(Model):
     """What plugins are compiled for. Defaults to the local GPU, or sm_90."""
     portable: bool = False
     """Leave out the kernels that only Hopper runs."""
+    recognize: bool = True
+    """Whether to look for built-in ops among the nodes of an ONNX file."""
     fuse: bool = True
     tune: bool = True
     """Whether the cuda back end times each plugin's tactics, when there is a GPU."""
@@ -197,6 +209,7 @@ class Settings(Model):
     precision: PrecisionField = "fp32"
     impl: ImplField = "auto"
     weights: str | None = None
+    onnx: str | None = None
     overrides: tuple[Override, ...] = ()
     images: Images = Images()
     calibration: Calibration = Calibration()

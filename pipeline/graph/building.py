@@ -6,10 +6,11 @@ from pipeline.config.blocks import FlatOp
 from pipeline.config.domain import Domain, Misfit, require
 from pipeline.config.fields import parse
 from pipeline.config.load import Config
-from pipeline.config.schema import MAX_RANK
+from pipeline.config.schema import MAX_RANK, Input
 from pipeline.dims import Dim, names, solve
 from pipeline.dtypes import DTYPES, FLOATS, widened
 from pipeline.errors import InputError, Problem, suggest
+from pipeline.graph.checkpoints import with_timm_names
 from pipeline.graph.choices import Choices
 from pipeline.graph.network import WEIGHT, Network, Node
 from pipeline.graph.weights import Weights, download, open_weights
@@ -24,6 +25,17 @@ from pipeline.specs import Spec
 def build_network(config: Config, problems: list[Problem]) -> Network:
     """Inside it, every floating tensor is float32. Ops with a mistake, and those after them, are left out."""
     return _Builder(config, problems).network()
+
+
+def check_input(declared: Input, domain: Domain) -> None:
+    """Raises Misfit."""
+    for axis, size in enumerate(declared.shape):
+        domain.positive(size, f"an axis must be positive, but is {size}", "shape", axis)
+    if (span := declared.range) and (dtype := declared.dtype) not in FLOATS:
+        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        require(
+            low <= np.ceil(span[0]) <= np.floor(span[1]) <= high, f"range {list(span)} does not fit {dtype}", "range"
+        )
 
 
 class _Builder:
@@ -42,7 +54,7 @@ class _Builder:
             return Weights()
         try:
             hosted = address.startswith("hf://")
-            return open_weights(download(address) if hosted else self.config.file(address, "weights"))
+            return with_timm_names(open_weights(download(address) if hosted else self.config.file(address, "weights")))
         except InputError as error:
             self.problems.append(Problem(self.config.at("weights"), str(error)))
             return None
@@ -54,7 +66,8 @@ class _Builder:
                 self.tensors[name] = spec.typed(widened(spec.dtype))
             except Misfit as misfit:
                 self.problems.append(Problem(self.config.at("inputs", name, *misfit.key), str(misfit)))
-        wiring, choices = Wiring(self.config, self.problems), Choices(self.config, self.problems)
+        wiring = Wiring(self.config, self.problems)
+        choices = Choices(self.config, self.problems, {op.name: [op.name] for op in self.config.ops})
         nodes = []
         for flat, inputs in wiring.ordered():
             try:
@@ -72,12 +85,7 @@ class _Builder:
 
     def _check_input(self, name: str, spec: Spec) -> None:
         self._check_readable(names(*spec.shape), "shape")
-        for axis, size in enumerate(spec.shape):
-            self.domain.positive(size, f"an axis must be positive, but is {size}", "shape", axis)
-        if (span := self.config.inputs[name].range) and not spec.floating:
-            low, high = (0, 1) if spec.dtype == "bool" else (np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max)
-            fits = low <= np.ceil(span[0]) <= np.floor(span[1]) <= high
-            require(fits, f"range {list(span)} does not fit {spec.dtype}", "range")
+        check_input(self.config.inputs[name], self.domain)
 
     def _op(self, flat: FlatOp) -> Op | None:
         name = flat.entry.op
@@ -113,7 +121,7 @@ class _Builder:
         message = f"{op.op} has {len(results)} results here, but {len(outputs)} are named; list them under `outputs`"
         require(len(results) == len(outputs), message, "outputs")
         require(all(spec.rank <= MAX_RANK for spec in results), f"a tensor has at most {MAX_RANK} axes", "attrs")
-        precision, impl, pinned = choices.of(flat)
+        precision, impl, pinned = choices.of(flat.name, flat.entry, flat.inherited)
         precision = op.precision_for(specs, precision, pinned=flat.entry.precision is not None)
         self.tensors |= zip(outputs, results, strict=True)
         return Node(flat.name, op, operands, outputs, precision, impl, flat.where, pinned, covers=(flat.name,))

@@ -1,7 +1,8 @@
 """The graph of ops. Passes return a new network and leave the old one as it is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +15,10 @@ from pipeline.ops.base import Kernel, Op, Site
 from pipeline.specs import Spec
 
 WEIGHT = "weights/"
-"""A weight's tensor is named `weights/NAME:DTYPE`. No name in a config can hold a slash."""
+"""A weight's tensor is named `weights/NAME:DTYPE`. No other tensor's name starts so."""
+SENTINEL = 1e9
+"""A constant this large stands for infinity, as in an attention mask."""
+_LARGEST = {"float16": 65504.0, "bfloat16": 2.0**127 * (2 - 2.0**-7)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Node:
     serves: str = ""
     """For a conversion, the op that it was placed for."""
     thresholds: Mapping[str, float] = field(default_factory=dict)
+    sources: tuple[str, ...] = ()
+    """The nodes of an ONNX file that it was made from."""
+    remark: str = ""
+    """Why the import gave it another precision than the model's."""
 
     @property
     def kind(self) -> str:
@@ -52,6 +60,25 @@ class Node:
 
 
 @dataclass(frozen=True)
+class NearMiss:
+    """Ops that are almost a pattern, and so stay as they are."""
+
+    pattern: str
+    at: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The ONNX file that a network was imported from."""
+
+    path: Path
+    near_misses: Sequence[NearMiss]
+    literal: Callable[[], "Network"]
+    """Imports it again node for node, with nothing recognised."""
+
+
+@dataclass(frozen=True)
 class Network:
     name: str
     domain: Domain
@@ -62,6 +89,7 @@ class Network:
     tensors: Mapping[str, Spec]
     weights: Weights
     tf32: bool = False
+    origin: Origin | None = None
 
     def site(self, node: Node) -> Site:
         dtype = PRECISION_DTYPES[node.precision]
@@ -72,8 +100,13 @@ class Network:
         return Site(operands, results, node.precision, dtype, tf32, node.impl, constants, node.thresholds)
 
     def read_weight(self, tensor: str) -> np.ndarray:
-        """As it is stored, with floats as float32."""
-        return self.weights.read(tensor.removeprefix(WEIGHT).rpartition(":")[0])
+        """As it is stored, with floats as float32. A sentinel stays finite in 16 bits, so that 0 times it is 0."""
+        name, _, dtype = tensor.removeprefix(WEIGHT).rpartition(":")
+        array = self.weights.read(name)
+        if dtype in _LARGEST and array.size and max(array.max(), -array.min()) >= SENTINEL:
+            sentinels = np.isfinite(array) & (np.abs(array) >= SENTINEL)
+            return np.where(sentinels, array.clip(-_LARGEST[dtype], _LARGEST[dtype]), array)
+        return array
 
     def small_batch(self, size: int) -> dict[str, int]:
         """The opt dims, with those of the first input's leading axis as near to `size` as their range allows."""

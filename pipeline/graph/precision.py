@@ -1,21 +1,24 @@
 """Gives each tensor the type and format that its op asks for, and places the conversions between them."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from pipeline.config.domain import Misfit
 from pipeline.config.schema import EIGHT_BIT, FLOAT_PRECISIONS
 from pipeline.dims import evaluate
-from pipeline.dtypes import widened
+from pipeline.dtypes import DTYPES, widened
 from pipeline.graph.network import WEIGHT, Network, Node
 from pipeline.ops.pointwise import Cast
 from pipeline.ops.transpose import Reformat
-from pipeline.specs import Spec
+from pipeline.specs import FORMATS, Spec
+
+_COPY = re.compile(f":({'|'.join(DTYPES)})(:({'|'.join(FORMATS)}))?$")
 
 
 def original(tensor: str) -> str:
     """The config's name for a tensor that may be a converted copy of it."""
-    return tensor.partition(":")[0]
+    return _COPY.sub("", tensor)
 
 
 def float32_reference(network: Network) -> Network:

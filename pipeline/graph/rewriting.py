@@ -43,8 +43,8 @@ Rewrite: TypeAlias = tuple[Sequence[Node], Sequence[Node]]
 Rule: TypeAlias = Callable[[View, Node], Rewrite | None]
 
 
-def apply(network: Network, rule: Rule, hopper: bool) -> Network:
-    view = View(network, hopper)
+def apply(network: Network, rule: Rule, hopper: bool, viewer: type[View] = View) -> Network:
+    view = viewer(network, hopper)
     replacements: dict[str, Sequence[Node]] = {}
     for node in network.nodes:
         if rewrite := rule(view, node):

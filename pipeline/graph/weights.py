@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from pipeline.arrays import NpzFile
 from pipeline.dtypes import numpy_dtype
 from pipeline.errors import InputError, MachineError
-from pipeline.files import file_digest
+from pipeline.files import digest, file_digest
 from pipeline.specs import Spec
 
 _SAFETENSORS_TYPES = {"I8": "int8", "I32": "int32", "I64": "int64", "U8": "uint8", "BOOL": "bool"}
@@ -25,23 +25,27 @@ class Weights:
     specs: dict[str, Spec] = field(default_factory=dict)
     """Every floating weight counts as float32."""
     stored: Callable[[str], np.ndarray] = np.asarray
+    other_files: tuple[Path, ...] = ()
 
     @functools.cached_property
     def digest(self) -> str | None:
-        return file_digest(self.path) if self.path else None
+        return digest([file_digest(file) for file in (self.path, *self.other_files)]) if self.path else None
 
     def read(self, name: str) -> np.ndarray:
         return self.stored(name).astype(self.specs[name].dtype, copy=False)
 
 
+def refuse_pickle(path: Path, remedy: str) -> None:
+    if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".pkl"):
+        raise InputError(f"{path} is a pickle, which can run code when it is opened. {remedy}")
+
+
 def open_weights(path: Path) -> Weights:
     if path.is_dir():
         path = path / "model.safetensors"
-    if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".pkl"):
-        raise InputError(
-            f"{path} is a pickle, which can run code when it is opened. Convert it with "
-            "safetensors.torch.save_file(torch.load(PATH, weights_only=True), 'model.safetensors')"
-        )
+    refuse_pickle(
+        path, "Convert it with safetensors.torch.save_file(torch.load(PATH, weights_only=True), 'model.safetensors')"
+    )
     if path.suffix.lower() == ".npz":
         archive = NpzFile(path)
         specs = {name: Spec(_widened(dtype), shape) for name, (dtype, shape) in archive.headers().items()}

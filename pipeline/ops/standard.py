@@ -1,13 +1,9 @@
-"""Any standard ONNX op, by its ONNX name. It runs native.
-
-ONNX infers shapes only for fixed sizes, so dynamic ones are probed at many sizes and fitted with a formula.
-"""
+"""Any standard ONNX op, by its ONNX name. It runs native."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,15 +12,13 @@ from pydantic import Field, create_model
 from pipeline.config.domain import Domain, Misfit, require
 from pipeline.config.fields import Integer, Many
 from pipeline.config.schema import PRECISION_DTYPES
-from pipeline.dims import Size, concrete, evaluate, names, volume
-from pipeline.dtypes import DTYPES, widened
+from pipeline.dtypes import DTYPES
 from pipeline.ops.base import Op, Results, Specs, Values
 from pipeline.specs import Spec
 
 if TYPE_CHECKING:
     from pipeline.ops.emitter import Emitter
 
-PROBES = 96
 _ATTRIBUTES = {
     "FLOAT": float,
     "INT": Integer,
@@ -34,7 +28,6 @@ _ATTRIBUTES = {
     "STRINGS": Many[str],
 }
 _TYPE_NAMES = {dtype: f"tensor({'float' if dtype == 'float32' else dtype})" for dtype in DTYPES}
-_DTYPE_OF = {traits.onnx: dtype for dtype, traits in DTYPES.items()}
 
 
 def onnx_names(near: str) -> list[str]:
@@ -72,6 +65,11 @@ def onnx_op(name: str) -> type[StandardOp] | None:
     return kind
 
 
+def takes(schema: Any, position: int, dtype: str) -> bool:
+    """Whether an ONNX op's input can have this type."""
+    return _TYPE_NAMES[dtype] in schema.inputs[min(position, len(schema.inputs) - 1)].types
+
+
 class StandardOp(Op):
     definition: ClassVar[Any]
     any_dtype = True
@@ -96,9 +94,6 @@ class StandardOp(Op):
             order.pop()
         return order
 
-    def _allowed(self, position: int) -> set[str]:
-        return self.definition.inputs[min(position, len(self.inputs) - 1)].types
-
     def _constant_dtype(self, slot: str, t: Specs) -> str:
         formals = {formal.name: formal for formal in self.definition.inputs}
         twins = [
@@ -108,74 +103,27 @@ class StandardOp(Op):
         ]
         return (*twins, *(d for d in ("int64", "float32", *DTYPES) if _TYPE_NAMES[d] in formals[slot].types))[0]
 
-    def _probe(self, t: Specs, dims: dict[str, int], count: int) -> list[tuple[int, list[int]]]:
-        import onnx
-
-        helper, outputs = onnx.helper, [f"result {index}" for index in range(count)]
-        try:
-            data = {
-                slot: onnx.numpy_helper.from_array(np.array(value, self._constant_dtype(slot, t)))
-                for slot, value in self._given("input_").items()
-            }
-            types = {
-                slot: helper.make_tensor_type_proto(tensor.data_type, tensor.dims) for slot, tensor in data.items()
-            }
-            types |= {
-                slot: helper.make_tensor_type_proto(DTYPES[s.dtype].onnx, concrete(s.shape, dims))
-                for slot, s in t.items()
-            }
-            node = helper.make_node(self.op, self._order(t), outputs, **self._given("attr_"))
-            found = onnx.shape_inference.infer_node_outputs(self.definition, node, types, data)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, TypeError, OverflowError) as error:
-            shapes = ", ".join(str(list(concrete(spec.shape, dims))) for spec in t.values())
-            raise Misfit(f"ONNX refuses {self.op} on {shapes}: {str(error).strip()}", "inputs") from None
-        tensors = [found[name].tensor_type for name in outputs if name in found]
-        sized = len(tensors) == count and all(
-            t.HasField("shape") and all(d.dim_value > 0 for d in t.shape.dim) for t in tensors
-        )
-        message = f"{self.op}'s result is empty, or its shape depends on data; give inputs such as axes under attrs"
-        require(sized, message, "op")
-        return [(tensor.elem_type, [axis.dim_value for axis in tensor.shape.dim]) for tensor in tensors]
-
     def results(self, t: Specs, fit: Domain, named: int) -> Sequence[Spec]:
-        grid = fit.grid(dims) if (dims := names(*(size for spec in t.values() for size in spec.shape))) else {}
-        total = max(map(len, grid.values()), default=1)
-        rows = np.unique(
-            [*range(min(total, PROBES // 3)), total - 1, *np.random.default_rng(0).integers(total, size=PROBES)]
-        )
-        points = {name: column[rows] for name, column in grid.items()}
-        probes = [
-            self._probe(t, {name: int(column[i]) for name, column in points.items()}, named) for i in range(len(rows))
-        ]
-        results = []
-        for index, (code, shape) in enumerate(probes[0]):
-            require(code in _DTYPE_OF, f"{self.op} gives a type that is not one of {', '.join(DTYPES)}", "op")
-            require(
-                all(len(probe[index][1]) == len(shape) for probe in probes),
-                f"the rank of {self.op}'s result varies",
-                "op",
-            )
-            lengths = np.array([probe[index][1] for probe in probes]).T
-            results.append(Spec(widened(_DTYPE_OF[code]), tuple(self._fit(axis, t, points) for axis in lengths)))
-        return results
+        from pipeline.ops.inference import Operand, infer
 
-    def _fit(self, lengths: np.ndarray, t: Specs, points: dict[str, np.ndarray]) -> Size:
-        """A formula `(a * size + b) // c` that gives these lengths at the points."""
-        if (lengths == lengths[0]).all():
-            return int(lengths[0])
-        candidates = [(size, evaluate(size, points)) for size in dict.fromkeys(_candidates(t)) if names(size)]
-        for divisor, (size, values) in itertools.product(range(1, 65), candidates):
-            slope = np.ptp(lengths) / max(np.ptp(values), 1)
-            for scale in dict.fromkeys([round(slope * divisor), 1]):
-                slack = lengths * divisor - scale * values
-                if np.ptp(slack) < divisor:
-                    return (scale * size + int(slack.max())) // divisor
-        raise Misfit(f"cannot tell how {self.op}'s result depends on the dynamic dims; fix them", "op")
+        operands = {slot: Operand(spec) for slot, spec in t.items()}
+        for slot, given in self._given("input_").items():
+            try:
+                values = np.array(given, self._constant_dtype(slot, t))
+            except (TypeError, OverflowError) as error:
+                raise Misfit(f"{slot} must be numbers: {error}", "attrs", slot) from None
+            operands[slot] = Operand(Spec(values.dtype.name, values.shape), values)
+        results = infer(self.definition, self._given("attr_"), [operands.get(s) for s in self._order(t)], named, fit)
+        for spec in results:
+            require(spec.dtype in DTYPES, f"{self.op} gives a type that is not one of {', '.join(DTYPES)}", "op")
+            for size in spec.shape:
+                fit.positive(size, f"{self.op}'s result is empty: {spec}", "op")
+        return results
 
     def precision_for(self, t: Specs, asked: str, pinned: bool) -> str:
         asked = super().precision_for(t, asked, pinned)
         floating = [position for position, slot in enumerate(self._order(t)) if slot in t and t[slot].floating]
-        if all(_TYPE_NAMES[PRECISION_DTYPES[asked]] in self._allowed(position) for position in floating):
+        if all(takes(self.definition, position, PRECISION_DTYPES[asked]) for position in floating):
             return asked
         require(not pinned, f"ONNX has no {self.op} in {asked}", "precision")
         return "fp32"
@@ -192,10 +140,3 @@ class StandardOp(Op):
             g.cast(value, spec.dtype) if spec.floating else value
             for value, spec in zip(results, g.site.results, strict=True)
         ]
-
-
-def _candidates(t: Specs) -> Iterator[Size]:
-    shapes = [spec.shape for spec in t.values()]
-    for length in range(1, 9):
-        yield from (volume(shape[start : start + length]) for shape in shapes for start in range(len(shape)))
-    yield from map(sum, zip(*shapes, strict=False))

@@ -17,7 +17,7 @@ def reference(
     config: str | Path, inputs: Mapping[str, np.ndarray], overrides: Mapping[str, Any] | None = None
 ) -> dict[str, np.ndarray]:
     """The float32 reference, on the CPU. Floating inputs may be of any floating type."""
-    from pipeline.checks.cpu import CpuModel
+    from pipeline.checks.reference import reference_of
     from pipeline.graph.precision import float32_reference
     from pipeline.stages.build import signature_of
     from pipeline.stages.validate import validate
@@ -33,7 +33,7 @@ def reference(
     for name, array in arrays.items():
         signature.check_dtype(name, widened(array.dtype.name))
     signature.match([array.shape for array in arrays.values()])
-    return CpuModel(network)(**arrays)
+    return dict(reference_of(network)[0](**arrays))
 
 
 def run_bundle(path: Path, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

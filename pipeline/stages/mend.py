@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from pipeline.checks.metrics import Limits
 from pipeline.dims import concrete
-from pipeline.graph.lowering import lower
 from pipeline.graph.network import Network
 from pipeline.report.progress import note
-from pipeline.stages.compile import Compiled, calibrated
+from pipeline.stages.compile import Compiled, calibrated, lowered_for
 
 STEERING_SAMPLES = 12
 TARGETS = (0.85, 0.65, 0.45)
@@ -30,9 +30,7 @@ def proposals(compiled: Compiled, limits: Limits) -> Iterator[dict[str, str]]:
     note("verify", "the engine misses its accuracy budget; looking for ops to raise")
 
     def lowered(network: Network) -> Network:
-        return calibrated(
-            validated, lower(network, compiled.backend, validated.config.settings.builder.fuse, compiled.target.hopper)
-        )[0]
+        return calibrated(validated, lowered_for(replace(validated, network=network), compiled.backend))[0]
 
     samples, dims = validated.steering_samples(), source.small_batch(STEERING_SAMPLES)
     rows = math.prod(concrete(next(iter(source.inputs.values())).shape[:1], dims))

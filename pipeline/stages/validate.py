@@ -1,5 +1,6 @@
 """Stage 1: from YAML to a graph with shapes and types. Compiles nothing, and needs no GPU."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,23 +25,29 @@ class Validated:
         data = getattr(self.config.settings, purpose).data
         return Samples(self.config, self.network.inputs, data and self.config.file(data, purpose, "data"))
 
+    @functools.cached_property
     def _steers_on_calibration_data(self) -> bool:
         calibration, verify = self.samples("calibration"), self.samples()
         return bool(calibration.data and verify.data) and calibration.digest() != verify.digest()
 
     def steering_samples(self) -> Samples:
         """For the search that raises ops. They never overlap with `judging_samples`."""
-        return self.samples("calibration") if self._steers_on_calibration_data() else self.samples().half(0)
+        return self.samples("calibration") if self._steers_on_calibration_data else self.samples().half(0)
 
     def judging_samples(self) -> Samples:
-        return self.samples() if self._steers_on_calibration_data() else self.samples().half(1)
+        return self.samples() if self._steers_on_calibration_data else self.samples().half(1)
 
 
 def validate(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Validated:
     """Raises a ConfigError that lists every mistake."""
     problems: list[Problem] = []
     config = load_config(Path(path), overrides or {}, problems)
-    network = build_network(config, problems)
+    if config.settings.onnx is None:
+        network = build_network(config, problems)
+    else:
+        from pipeline.importing.building import import_network  # ONNX is slow to import
+
+        config, network = import_network(config)
     used = network if problems else network.yielding(network.outputs)
     validated = Validated(config, used)
 

@@ -13,7 +13,6 @@ from pipeline.config.domain import Case
 from pipeline.errors import PipelineError, VerificationError
 from pipeline.files import digest, file_digest
 from pipeline.graph.network import Network
-from pipeline.graph.precision import float32_reference
 from pipeline.ops.custom import CustomOp
 from pipeline.report.progress import progress
 from pipeline.runtime.bundle import Bundle
@@ -66,6 +65,7 @@ def verify_bundle(
     """
     from pipeline.checks.cpu import CpuModel  # ONNX is slow to import, and a rerun does not need it
     from pipeline.checks.divergence import first_divergence
+    from pipeline.checks.reference import reference_of, wrong_import
 
     source, lowered, on_gpu = compiled.validated.network, compiled.network, isinstance(compiled.gpu, Gpu)
     subject = "the engine" if on_gpu else "the simulated network"
@@ -78,7 +78,7 @@ def verify_bundle(
     def start(network: Network) -> Runner:
         return start_engine(compiled, network) if on_gpu else CpuModel(calibrated(compiled.validated, network)[0])
 
-    reference, runner = CpuModel(float32_reference(source)), Engine(bundle) if on_gpu else start(lowered)
+    (reference, label), runner = reference_of(source), Engine(bundle) if on_gpu else start(lowered)
     cases = []
     ranked: Counter[str] = Counter()
     agreed: Counter[str] = Counter()
@@ -92,7 +92,10 @@ def verify_bundle(
                 if failure := result.failure(limits):
                     shape = "".join(f", {dim} = {value}" for dim, value in case.dims.items())
                     try:
-                        cause = diagnose and first_divergence(source, lowered, start, case.dims, given, limits)
+                        cause = diagnose and (
+                            wrong_import(source, given, expected, limits)
+                            or first_divergence(source, lowered, start, case.dims, given, limits)
+                        )
                     except PipelineError as error:
                         cause = f"The search for the first op that diverges failed too: {error}"
                     message = (
@@ -111,6 +114,7 @@ def verify_bundle(
         "mode": "gpu" if on_gpu else "simulated",
         "device": compiled.gpu.name if isinstance(compiled.gpu, Gpu) else "CPU",
         "data": "seeded values" if samples.data is None else samples.data.name,
+        "reference": label,
         "limits": asdict(limits),
         "cases": cases,
         "unverified_ops": [node.name for node in unverified],
