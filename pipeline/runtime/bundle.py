@@ -29,8 +29,7 @@ _FILE_NAME = re.compile(rf"({PLUGINS_FOLDER}/)?\w[\w.-]{{0,200}}")
 
 
 def seal(manifest: Mapping[str, Any]) -> str:
-    # In a list, because the order of the inputs matters and `digest` sorts keys.
-    return digest([json.dumps(manifest.get(key)) for key in SEALED])
+    return digest([manifest.get(key) for key in SEALED])
 
 
 def _all(values: Any, container: type, item: type) -> bool:

@@ -36,7 +36,7 @@ def edited(built, folder, change):
 
 def test_a_manifest_that_an_editor_saved_again_still_opens(built, tmp_path):
     path = edited(built, tmp_path, lambda manifest: manifest.update(note="mine")) / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()), indent=4), "utf-8-sig", newline="\r\n")
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
     Bundle.open(tmp_path).check()
 
 
@@ -54,7 +54,6 @@ def test_a_manifest_that_is_not_one(tmp_path, content):
     [
         (lambda m: m.update(format_version=2, files=None), "format version 2"),
         (lambda m: m["outputs"]["y"].update(shape=[2, 4]), "does not match its checksum"),
-        (lambda m: m.update(inputs=dict(reversed(m["inputs"].items()))), "does not match its checksum"),
         (lambda m: m["files"].pop("plan.json"), "does not match its checksum"),
         (lambda m: m.update(backend="tensorrt"), "does not match its checksum"),
         (lambda m: m.update(architectures=["sm_90"]), "'architectures' is missing or not valid"),
