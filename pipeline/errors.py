@@ -3,8 +3,12 @@
 import contextlib
 import difflib
 import errno
+import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MAX_MISTAKES = 100
 
 
 class PipelineError(Exception):
@@ -43,8 +47,11 @@ def needing_space() -> Iterator[None]:
         raise MachineError(f"out of disk space: {error}. {advice}") from None
 
 
-@dataclass(frozen=True)
-class Where:
+def shortened(text: str, length: int = 200) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]}...{text[-length // 2 :]}"
+
+
+class Where(NamedTuple):
     """A place in a config. Line 0 stands for a value that came from `--set`."""
 
     file: str
@@ -52,7 +59,7 @@ class Where:
     key: str = ""
 
     def child(self, key: object) -> "Where":
-        return replace(self, key=f"{self.key}.{key}" if self.key else str(key))
+        return Where(self.file, self.line, shortened(f"{self.key}.{key}" if self.key else str(key)))
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
@@ -67,15 +74,30 @@ class Problem:
 
 
 class ConfigError(InputError):
-    """Every mistake found in a config. A mistake in a repeated block is listed once."""
+    """The mistakes found in a config. A mistake in a repeated block is listed once."""
 
     def __init__(self, *problems: Problem) -> None:
         self.problems = problems
         groups: dict[tuple[Where, str], list[str]] = {}
         for problem in sorted(problems, key=lambda p: (p.where.file, p.where.line)):
             groups.setdefault((problem.where, problem.message), []).append(problem.op)
-        lines = [f"{where}: {message}{_in_ops(ops)}" for (where, message), ops in groups.items()]
-        super().__init__("\n".join(lines if len(lines) == 1 else [f"{len(lines)} mistakes in the config", *lines]))
+        lines = [f"{where}: {shortened(text, 2000)}{_in_ops(ops)}" for (where, text), ops in groups.items()]
+        heading = f"{'the first ' * (len(lines) == MAX_MISTAKES)}{len(lines)} mistakes in the config"
+        super().__init__("\n".join(lines if len(lines) == 1 else [heading, *lines]))
+
+
+class Problems(list[Problem]):
+    """Raises once it holds MAX_MISTAKES different ones, as each can take a search for what was meant."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._different: set[tuple[Where, str]] = set()
+
+    def append(self, problem: Problem) -> None:
+        super().append(problem)
+        self._different.add((problem.where, problem.message))
+        if len(self._different) >= MAX_MISTAKES:
+            raise ConfigError(*self)
 
 
 def _in_ops(ops: list[str]) -> str:
@@ -86,8 +108,8 @@ def _in_ops(ops: list[str]) -> str:
 
 def suggest(word: object, choices: Iterable[object]) -> str:
     """The nearest valid choice if there is one, or else a list of them."""
-    names = {str(choice).lower(): str(choice) for choice in choices}
-    if near := difflib.get_close_matches(str(word).lower(), list(names)[:2000], n=1):
+    names = {str(choice).lower(): str(choice) for choice in itertools.islice(choices, 2000)}
+    if near := difflib.get_close_matches(str(word)[:200].lower(), names, n=1):
         return f"did you mean '{names[near[0]]}'?"
     if not names:
         return "there are none"

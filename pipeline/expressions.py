@@ -3,11 +3,12 @@
 import ast
 import functools
 import operator
+import reprlib
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeline.dims import MAX_TEXT, Dim, Size, arithmetic
+from pipeline.dims import MAX_TEXT, Dim, Size, arithmetic, volume
 from pipeline.errors import suggest
 
 MAX_DEPTH = 100
@@ -27,7 +28,9 @@ def _divide(left: Any, right: Any) -> Any:
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, Dim) or abs(exponent) > 64:
         raise ExpressionError("an exponent must be a number from -64 to 64")
-    return base**exponent
+    if isinstance(base, Dim) and not (isinstance(exponent, int) and exponent >= 0):
+        raise ExpressionError(f"the dynamic size {base} takes only a whole exponent that is not negative")
+    return volume([base] * exponent) if isinstance(base, Dim) else base**exponent
 
 
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
@@ -48,9 +51,9 @@ _COMPARE: dict[type, Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
 }
 _FUNCTIONS: dict[str, Any] = {
-    "min": lambda *values: functools.reduce(functools.partial(arithmetic, "min"), values),
-    "max": lambda *values: functools.reduce(functools.partial(arithmetic, "max"), values),
-    "ceil_div": lambda a, b: (_number(a) + _number(b) - 1) // b,
+    "min": lambda *values: functools.reduce(functools.partial(arithmetic, "min"), _numbers(*values)),
+    "max": lambda *values: functools.reduce(functools.partial(arithmetic, "max"), _numbers(*values)),
+    "ceil_div": lambda a, b: (sum(_numbers(a, b)) - 1) // b,
     "len": len,
 }
 
@@ -69,22 +72,37 @@ def compute(text: str, scope: Mapping[str, Any]) -> Any:
         return _value(_parse(text), scope, 0)
     except (SyntaxError, RecursionError, MemoryError):
         reason = "it is not a valid expression"
+    except KeyError as error:
+        reason = f"the mapping has no key {error}"
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         reason = str(error)
     raise ExpressionError(f"cannot compute '{text[:80]}': {reason}")
 
 
 def _number(value: Any) -> Any:
-    if not isinstance(value, int | float | Dim):
-        raise ExpressionError(f"{value!r} is not a number")
+    if not isinstance(value, (int, float, Dim)):
+        raise ExpressionError(f"{reprlib.repr(value)} is not a number")
     if isinstance(value, int) and abs(value) >= MAX_NUMBER:
         raise ExpressionError("a number does not fit in 64 bits")
     return value
 
 
+def _numbers(*values: Any) -> list[Any]:
+    kinds = {type(_number(value)) for value in values}
+    if Dim in kinds and float in kinds:
+        raise ExpressionError("a dynamic size goes only with whole numbers; write n // 2, not n * 0.5")
+    return list(values)
+
+
 def _static(value: Any) -> Any:
     if isinstance(value, Dim):
         raise ExpressionError(f"a condition cannot depend on the dynamic size {value}")
+    return value
+
+
+def single(value: Any) -> Any:
+    if isinstance(value, (list, tuple, dict)):
+        raise ExpressionError(f"expected a number or text, found {reprlib.repr(value)[:80]}")
     return value
 
 
@@ -106,13 +124,13 @@ def _value(node: ast.expr, scope: Mapping[str, Any], depth: int) -> Any:
             except KeyError:
                 raise ExpressionError(f"unknown name '{name}'; {suggest(name, scope)}") from None
         case ast.BinOp(left, op, right) if type(op) in _BINARY:
-            return _number(_BINARY[type(op)](_number(of(left)), _number(of(right))))
+            return _number(_BINARY[type(op)](*_numbers(of(left), of(right))))
         case ast.UnaryOp(ast.USub(), operand):
             return -_number(of(operand))
         case ast.UnaryOp(ast.Not(), operand):
             return not _static(of(operand))
         case ast.Compare(left, [op], [right]) if type(op) in _COMPARE:
-            return _COMPARE[type(op)](_static(of(left)), _static(of(right)))
+            return _COMPARE[type(op)](single(_static(of(left))), single(_static(of(right))))
         case ast.BoolOp(op, values):
             return (all if isinstance(op, ast.And) else any)(_static(of(value)) for value in values)
         case ast.IfExp(test, body, orelse):

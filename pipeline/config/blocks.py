@@ -1,13 +1,14 @@
 """Expands blocks, repeats and conditions into a flat list of ops with full names."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.config.fields import parse
 from pipeline.config.schema import Block, BlockEntry, Choice, Entry, OpEntry
-from pipeline.config.templates import Filler, unquoted
-from pipeline.config.tree import Map, Seq, locate
+from pipeline.config.templates import Filler, layered, unquoted
+from pipeline.config.tree import Map, Seq, locate, uncollected
 from pipeline.errors import ConfigError, Problem, Where, suggest
 
 MAX_OPS = 50_000
@@ -39,6 +40,8 @@ class _Frame:
     arguments: Mapping[str, str] = field(default_factory=dict)
     choice: Choice = field(default_factory=Choice)
     blocks: tuple[str, ...] = ()
+    copies: int = 1
+    """How many uses it stands for. Where repeats are alike, the first stands for all of them, and the rest for none."""
 
     def tensors(self, names: Sequence[str]) -> tuple[str, ...]:
         return tuple(self.arguments.get(name, self.prefix + name) for name in names)
@@ -55,22 +58,26 @@ class Expander:
         self.broken: set[str] = set()
         """Results of entries that have a mistake. Their users are not blamed as well."""
         self.entries = 0
+        self._foreseen = 0
+        """Entries so far and known to come, so that too many are refused before they are made."""
 
+    @uncollected()
     def expand(self, entries: Seq, inputs: Sequence[str]) -> None:
         self._entries(entries, _Frame(self.scope), tuple(inputs))
 
     def _entries(self, entries: Seq, frame: _Frame, previous: tuple[str, ...]) -> tuple[str, ...]:
+        self.entries += len(entries)
+        self._foreseen += len(entries) * frame.copies
         for index, tree in enumerate(entries):
+            self._check_room(max(self.entries, self._foreseen), entries.places[index])
             previous = self._entry(tree, entries.places[index], frame, previous)
         return previous
 
-    def _count(self, entries: int, where: Where) -> None:
-        if self.entries + entries > MAX_OPS:
+    def _check_room(self, entries: int, where: Where) -> None:
+        if entries > MAX_OPS:
             raise ConfigError(Problem(where, f"the config expands to more than {MAX_OPS:,} ops and blocks"))
 
     def _entry(self, tree: Any, where: Where, frame: _Frame, previous: tuple[str, ...]) -> tuple[str, ...]:
-        self.entries += 1
-        self._count(0, where)
         is_block = isinstance(tree, Map) and "block" in tree
         head = tree
         if is_block:  # its params are filled once per repeat
@@ -85,6 +92,7 @@ class Expander:
             named = (head.get("outputs") or head.get("name")) if isinstance(head, Map) else None
             return self._break(frame.tensors([str(name) for name in (named if isinstance(named, list) else [named])]))
         inputs = previous if entry.inputs is None else frame.tensors(entry.inputs)
+        self.filler.spend(len(inputs), where)
         outputs = tuple(frame.prefix + name for name in entry.outputs or [entry.name])
         if shadowed := frame.arguments.keys() & (entry.outputs or [entry.name]):
             self.problems.append(Problem(where, f"'{shadowed.pop()}' is already an input of the block; rename it"))
@@ -132,17 +140,22 @@ class Expander:
             self.problems.append(Problem(given.places[name], message))
         for name in [name for name, default in block.params.items() if default is None and name not in given]:
             self.problems.append(Problem(where, f"block '{entry.block}' needs the param '{name}'"))
-        self._count(entry.repeat or 0, tree.places.get("repeat", where))
-        for index in range(1 if entry.repeat is None else entry.repeat):
+        times = 1 if entry.repeat is None else entry.repeat
+        self._check_room(self._foreseen + times * frame.copies, tree.places.get("repeat", where))
+        alike = times > 1 and not _mentions(given, entry.index)
+        for index in range(times):
+            self.filler.spend(len(inputs) + len(block.outputs or ()), where)
             if len(inputs) != len(block.inputs):
                 message = f"block '{entry.block}' takes {len(block.inputs)} inputs, but gets {len(inputs)}"
                 self.problems.append(Problem(where, message))
             name = frame.prefix + entry.name + ("" if entry.repeat is None else f".{index}")
-            scope = self._scope(block_tree, given, {**frame.scope, entry.index: index}, name)
+            scope = self._scope(block_tree, given, layered({entry.index: index}, frame.scope), name)
             if len(self.problems) > before:
                 return None
             arguments = dict(zip(block.inputs, inputs, strict=True))
-            inner = _Frame(scope, f"{name}.", arguments, _inherit(entry, frame.choice), (*frame.blocks, entry.block))
+            copies = frame.copies * ((times if index == 0 else 0) if alike else 1)
+            choice = _inherit(entry, frame.choice)
+            inner = _Frame(scope, f"{name}.", arguments, choice, (*frame.blocks, entry.block), copies)
             last = self._entries(block_tree["ops"], inner, inputs)
             results = inner.tensors(block.outputs) if block.outputs else last
             if entry.repeat is not None and len(results) == 1:
@@ -152,14 +165,22 @@ class Expander:
             before = len(self.problems)
         return inputs[: len(entry.outputs or [entry.name])] if entry.repeat == 0 else results
 
-    def _scope(self, block: Map, given: Map, outer: Mapping[str, Any], name: str) -> dict[str, Any]:
+    def _scope(self, block: Map, given: Map, outer: Mapping[str, Any], name: str) -> Mapping[str, Any]:
         values = {key: unquoted(self.filler.fill(value, outer, given.places[key])) for key, value in given.items()}
         defaults = Map()
         for key, value in block.get("params", {}).items():
             if key not in given:
                 defaults.put(key, value, block["params"].places[key])
-        return self.filler.params(defaults, {**self.scope, **values, "scope": name})
+        return self.filler.params(defaults, layered(values | {"scope": name}, self.scope))
+
+
+def _mentions(tree: Any, name: str) -> bool:
+    if isinstance(tree, Map | Seq):
+        return any(_mentions(value, name) for value in (tree.values() if isinstance(tree, Map) else tree))
+    return isinstance(tree, str) and name in re.findall(r"\w+", tree)
 
 
 def _inherit(entry: Entry, outer: Choice) -> Choice:
+    if not entry.precision and not entry.impl:
+        return outer
     return Choice.model_construct(precision=entry.precision or outer.precision, impl=entry.impl or outer.impl)

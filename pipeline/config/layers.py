@@ -1,6 +1,7 @@
 """Stacks a config on the files that it `extends`, then applies `--set`."""
 
 import copy
+import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ def _read(path: Path, asked_at: Where, children: list[Path]) -> Map:
         return tree
     parent, where = tree.pop("extends"), tree.places["extends"]
     if not isinstance(parent, str):
-        raise ConfigError(Problem(where, f"expected the path of one config, found {parent!r}"))
+        raise ConfigError(Problem(where, f"expected the path of one config, found {reprlib.repr(parent)}"))
     base = _read(resolve_path(parent, where), where, [*children, path.resolve()])
     base.pop("name", None)
     return _merge(base, tree)
@@ -80,11 +81,13 @@ def _merge(base: Any, top: Any) -> Any:
     return merged
 
 
-def _placed(value: Any, where: Where) -> Any:
+def _placed(value: Any, where: Where, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise ConfigError(Problem(where, f"nested more than {MAX_DEPTH} deep"))
     if isinstance(value, Mapping | list | tuple):
         tree = Map() if isinstance(value, Mapping) else Seq()
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            tree.put(key, _placed(item, where.child(key)), where.child(key))
+            tree.put(key, _placed(item, where.child(key), depth + 1), where.child(key))
         return tree
     return str(value) if isinstance(value, Path) else value
 

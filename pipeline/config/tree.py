@@ -3,21 +3,25 @@
 Scalars follow YAML 1.2, so `1e-5` is a number and `on` and `no` are text.
 """
 
+import contextlib
+import gc
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
 
-from pipeline.errors import ConfigError, Problem, Where
+from pipeline.errors import ConfigError, Problem, Problems, Where, shortened
 
 MAX_DEPTH = 40
+MAX_WRITTEN = 250_000
 MAX_VALUES = 1_000_000
 
 
 class Map(dict[Any, Any]):
+    __slots__ = ("places",)
+
     def __init__(self) -> None:
-        super().__init__()
         self.places: dict[Any, Where] = {}
 
     def put(self, key: Any, value: Any, where: Where) -> None:
@@ -25,12 +29,30 @@ class Map(dict[Any, Any]):
 
 
 class Seq(list[Any]):
+    __slots__ = ("places",)
+
     def __init__(self) -> None:
-        super().__init__()
         self.places: dict[Any, Where] = {}
 
     def put(self, index: int, value: Any, where: Where) -> None:
         self[index : index + 1], self.places[index] = [value], where
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Trees hold no cycles, and looking for some would double the time that it takes to make a large one."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def weight_of(scalar: Any) -> int:
+    """How many values it counts as."""
+    return 1 + len(scalar) // 32 if isinstance(scalar, str) else 1
 
 
 def locate(tree: Any, path: Iterable[Any], where: Where) -> Where:
@@ -41,11 +63,15 @@ def locate(tree: Any, path: Iterable[Any], where: Where) -> Where:
     return where
 
 
+# By what the line holds, or else by what the parser says.
 _HINTS = {
+    "\u00a0": "; this line or the one above holds a no-break space, as pasted text can: retype its spaces",
+    "```": "; remove the Markdown fences",
     "cannot start any token": "; indent with spaces, not tabs, and quote text that starts with a symbol",
     "expected ','": "; inside [...] or {...}, quote text that holds a bracket or a comma",
 }
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_VALUE_EVENTS = (yaml.ScalarEvent, yaml.CollectionStartEvent)
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
@@ -62,15 +88,19 @@ class _Reader:
     def __init__(self, events: Iterator[yaml.Event], file: str, numbered: bool) -> None:
         self.events, self.file, self.numbered = events, file, numbered
         self.anchors: dict[str, tuple[Any, int, int]] = {}
-        self.count = self.deepest = 0
-        self.problems: list[Problem] = []
+        self.written = self.count = self.deepest = 0
+        self.problems = Problems()
 
     def place(self, event: yaml.Event, key: str) -> Where:
-        return Where(self.file, event.start_mark.line + 1 if self.numbered and event.start_mark else 0, key)
+        line = event.start_mark.line + 1 if self.numbered and event.start_mark else 0
+        return Where(self.file, line, shortened(key))
 
     def grow(self, values: int, depth: int, where: Where) -> None:
+        self.written += 1
         self.count += values
         self.deepest = max(self.deepest, depth)
+        if self.written > MAX_WRITTEN:
+            raise ConfigError(Problem(where, f"more than {MAX_WRITTEN:,} values; write what repeats as a block"))
         if depth > MAX_DEPTH:
             raise ConfigError(Problem(where, f"nested more than {MAX_DEPTH} deep"))
         if self.count > MAX_VALUES:
@@ -85,14 +115,15 @@ class _Reader:
             value, size, height = self.anchors[event.anchor]
             self.grow(size, depth + height, where)
             return value
-        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
+        assert isinstance(event, _VALUE_EVENTS)
         if event.tag:
             raise ConfigError(Problem(where, f"YAML tags such as {event.tag} are not supported; quote text instead"))
         before, outer_deepest, self.deepest = self.count, self.deepest, 0
-        self.grow(1, depth, where)
         if isinstance(event, yaml.ScalarEvent):
+            self.grow(weight_of(event.value), depth, where)
             value = event.value if event.style else plain_scalar(event.value)
         else:
+            self.grow(1, depth, where)
             value = (self.sequence if isinstance(event, yaml.SequenceStartEvent) else self.mapping)(where, depth + 1)
         if event.anchor:
             self.anchors[event.anchor] = (value, self.count - before, self.deepest - depth)
@@ -103,7 +134,8 @@ class _Reader:
         items = Seq()
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             place = self.place(event, f"{where.key}[{len(items)}]")
-            items.put(len(items), self.value(event, place, depth), place)
+            items.places[len(items)] = place
+            items.append(self.value(event, place, depth))
         return items
 
     def mapping(self, where: Where, depth: int) -> Map:
@@ -111,7 +143,8 @@ class _Reader:
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise ConfigError(Problem(self.place(event, where.key), "a key must be plain text"))
-            key, place = event.value, self.place(event, where.child(event.value).key)
+            key, place = event.value, self.place(event, f"{where.key}.{event.value}" if where.key else event.value)
+            self.count += weight_of(key) - 1
             if key in entries:
                 self.problems.append(Problem(place, f"duplicate key; it is also on line {entries.places[key].line}"))
             entries.put(key, self.value(next(self.events), place, depth), place)
@@ -125,6 +158,7 @@ class _Reader:
         return entries
 
 
+@uncollected()
 def read_yaml(text: bytes | str, where: Where) -> Any:
     """The one document in `text`. Lines are numbered unless `where` is on line 0."""
     reader = _Reader(yaml.parse(text, Loader=yaml.CSafeLoader), where.file, where.line > 0)
@@ -135,7 +169,9 @@ def read_yaml(text: bytes | str, where: Where) -> Any:
                 documents.append(reader.value(event, where, 0))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark and where.line else 0
-        hint = next((hint for symptom, hint in _HINTS.items() if symptom in str(error.problem)), "")
+        lines = (text.decode(errors="replace") if isinstance(text, bytes) else text).split("\n", line + 1)
+        signs = "".join(lines[max(line - 2, 0) : line or 1]) + str(error.problem)
+        hint = next((hint for symptom, hint in _HINTS.items() if symptom in signs), "")
         message = f"not valid YAML: {error.problem} {error.context or ''}".strip() + hint
         raise ConfigError(Problem(Where(where.file, line, where.key), message)) from None
     except (yaml.YAMLError, UnicodeError) as error:

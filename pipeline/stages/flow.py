@@ -113,6 +113,8 @@ def run(
     on_gpu = not isinstance(compiled.gpu, str)
     if goal == "profile" and not on_gpu:
         raise MachineError(f"cannot profile: {compiled.gpu}")
+    if not out and not validated.config.name.strip("."):
+        raise InputError(f"{config} gives no name for the bundle's folder; set `name`, or pass --out")
     out = Path(out or Path("build", validated.config.name)).resolve()
     with publishing.staging(out) as folder:
         stamp = fingerprint(compiled)

@@ -89,6 +89,8 @@ BOMB = "params:\n  a0: &a0 [1, 1]\n" + "".join(f"  a{i}: &a{i} [*a{i - 1}, *a{i 
         ("- 1", "not a mapping"),
         (CLEAN + "precision: fp32\n", r":10: precision: duplicate key; it is also on line 1"),
         (CLEAN.replace("  x:", "\tx:"), ":5: .*not tabs"),
+        (CLEAN.replace("precision: ", "precision:\u00a0"), ":2: .*no-break space"),
+        (f"```yaml\n{CLEAN}```", ":1: .*Markdown fences"),
         (b"name: caf\xe9\n", "not UTF-8"),
         ("extends: model.yaml\n", "a cycle: model.yaml -> model.yaml"),
         ("extends: gone.yaml\n", ":1: extends: cannot read"),
