@@ -20,7 +20,7 @@ test:
 
 lint:
 	@$(call with,lint) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy && \
-	  git ls-files -z '*.cu' '*.cuh' '*.h' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
+	  git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
 
 # The first run compiles the plugins, which the sanitizer would slow down.
 sanitize:

@@ -24,6 +24,7 @@ from pipeline.runtime.bundle import (
 from pipeline.stages import publishing
 from pipeline.stages.build import build_bundle, fingerprint
 from pipeline.stages.compile import Compiled, compile_plugins
+from pipeline.stages.measure import settle
 from pipeline.stages.mend import proposals, write_overrides
 from pipeline.stages.profile import profile_bundle, profile_key, trace_errors
 from pipeline.stages.validate import validate
@@ -65,6 +66,7 @@ def _finish(compiled: Compiled, bundle: Bundle, report: Mapping[str, Any], stamp
         "size_bytes": (bundle.path / (WEIGHTS_FILE if compiled.backend == "cuda" else ENGINE_FILE)).stat().st_size,
         "eight_bit_share": eight_bit_share(compiled.validated.network),
         "raised": report.get("raised", {}),
+        "impl_search": bundle.manifest.get("impl_search"),
         "verification": verification,
         "error_by_op": report.get("error_by_op"),
         "profile": profile,
@@ -109,7 +111,8 @@ def run(
     """`engine` does all that the machine allows. `profile` insists on a GPU, and always measures afresh."""
     validated = validate(config, overrides)
     note("validate", f"{config}: {len(validated.network.nodes)} ops")
-    compiled = compile_plugins(validated)
+    compiled = settle(compile_plugins(validated))
+    validated = compiled.validated  # with the measured choices, so that raised ops start from them
     on_gpu = not isinstance(compiled.gpu, str)
     if goal == "profile" and not on_gpu:
         raise MachineError(f"cannot profile: {compiled.gpu}")

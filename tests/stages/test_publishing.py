@@ -15,7 +15,7 @@ import pytest
 
 import pipeline
 from pipeline.files import file_digest
-from pipeline.runtime.bundle import FORMAT_VERSION, Bundle
+from pipeline.runtime.bundle import FORMAT_VERSION, Bundle, seal
 from pipeline.stages import publishing
 from tests.harness import ROOT, cli, noise, one_op
 
@@ -39,7 +39,8 @@ def publish(out, which, **manifest):
         write(folder, [*CONTENTS[which], "report.json", "report.html"], which)
         files = {name: file_digest(folder / name) for name in CONTENTS[which]}
         manifest = {"format_version": FORMAT_VERSION, "backend": "cuda", "verified": "gpu", "files": files} | manifest
-        (folder / "manifest.json").write_text(json.dumps(manifest))
+        manifest |= {"name": "model", "tools": {}, "architectures": [90], "ops": [], "plugins": {}}
+        (folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": seal(manifest)}))
         publishing.publish(Bundle(folder, manifest), out)
 
 
