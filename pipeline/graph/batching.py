@@ -22,7 +22,7 @@ _SHOWN_BY_SHAPE = """
     HardSwish Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log MatMul Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow
     Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
     ReduceSumSquare Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Split Sqrt Sub Sum Tan Tanh
-    ThresholdedRelu Tile Transpose Where Xor
+    ThresholdedRelu Tile Transpose Where Xor ConstantOfShape DequantizeLinear QuantizeDequantize QuantizeLinear
 """.split()  # noqa: SIM905
 # These treat each item of their first axis alone.
 _IMAGES = """
@@ -33,6 +33,8 @@ _IMAGES = """
 _WINDOWS = ("window_partition", "reverse_roll")
 _RESHAPES = ("reshape", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _ALONG_AN_AXIS = ("softmax", "Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK")
+# These are told their result's shape, which may name the batch. Elsewhere that makes an answer depend on its size.
+_TOLD_A_SHAPE = (*_RESHAPES, "Expand", "Tile", "Resize")
 
 
 class _Unbatchable(Exception):
@@ -82,9 +84,16 @@ def _largest_batch(network: Network, batch: str) -> int:
     return limits.pop()
 
 
-def _attr(node: Node, name: str, default: Any = None) -> Any:
-    """A standard ONNX op keeps its attributes and constant inputs under prefixes."""
-    found = (vars(node.op).get(prefix + name) for prefix in ("", "attr_", "input_"))
+def _literals(node: Node) -> dict[int, list[Any]]:
+    """The constant inputs of an imported node, by position."""
+    return {at: operand.values.ravel().tolist() for at, operand in vars(node.op).get("literals", {}).items()}
+
+
+def _attr(node: Node, name: str, default: Any = None, position: int = -1) -> Any:
+    """A setting of a built-in op, an ONNX op in a config, or an imported node. `position` is that of ONNX's input."""
+    fields = vars(node.op)
+    found = [fields.get(prefix + name) for prefix in ("", "attr_", "input_")]
+    found += [fields.get("attrs", {}).get(name), _literals(node).get(position)]
     return next((value for value in found if value is not None), default)
 
 
@@ -98,7 +107,7 @@ def _worked_axes(node: Node, slot: str, rank: int) -> Iterable[int] | None:
     if kind in _SHOWN_BY_SHAPE or kind in _RESHAPES:
         return ()
     if kind in _IMAGES or kind in _WINDOWS:
-        per_sample = slot in (node.op.inputs[0], "offset", "mask", "grid")
+        per_sample = slot in (node.op.inputs[0], "x0", "offset", "mask") or kind == "GridSample"
         positions = kind == "MaxPool" and len(node.outputs) > 1  # they count from the start of the batch
         return range(1 if per_sample and not positions and not _attr(node, "training_mode") else 0, rank)
     if kind in _ALONG_AN_AXIS:
@@ -106,16 +115,17 @@ def _worked_axes(node: Node, slot: str, rank: int) -> Iterable[int] | None:
     if kind == "LayerNormalization":
         return range(_attr(node, "axis", -1) % rank, rank)
     if kind == "Gather":
-        return [_attr(node, "axis", 0)] if slot == "data" else ()
+        return [_attr(node, "axis", 0)] if slot in ("data", "x0") else ()
     if len(node.inputs) > 1:  # the rest need their settings as attributes
         return None
     if kind == "CumSum":
-        return _listed(_attr(node, "axis"))
+        return _listed(_attr(node, "axis", position=1))
     if kind == "Slice":
-        axes = _listed(_attr(node, "axes", range(len(_listed(_attr(node, "starts"))))))
-        return [axis for axis, step in zip(axes, _listed(_attr(node, "steps", ())), strict=False) if step != 1]
+        steps = _listed(_attr(node, "steps", (), 4))
+        axes = _listed(_attr(node, "axes", range(len(steps)), 3))
+        return [axis for axis, step in zip(axes, steps, strict=False) if step != 1]
     if kind == "Pad":
-        axes, pads = _listed(_attr(node, "axes", range(rank))), _listed(_attr(node, "pads"))
+        axes, pads = _listed(_attr(node, "axes", range(rank), 3)), _listed(_attr(node, "pads", position=1))
         return [axis for axis, pad in zip(axes * 2, pads, strict=False) if pad]
     return None
 
@@ -143,8 +153,9 @@ def _follow(network: Network, node: Node, batch: str) -> None:
 
     site, kind = network.site(node), node.op.op
     operands = {slot: spec for slot, spec in site.operands.items() if batch in names(*spec.shape)}
-    shaped_by_attrs = kind in _RESHAPES or kind == "Expand"
-    if batch in _attribute_dims(vars(node.op).values()) and not shaped_by_attrs:
+    literals = _literals(node)
+    settings = [literals.get(0)] if kind in _TOLD_A_SHAPE else [*vars(node.op).values(), *literals.values()]
+    if kind != "ConstantOfShape" and batch in _attribute_dims(settings):
         raise mixes
     for slot, operand in operands.items():
         axis, worked = axis_of(operand), _worked_axes(node, slot, operand.rank)

@@ -2,6 +2,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 import pipeline
 from pipeline.checks.cpu import CpuModel
 from pipeline.graph.batching import batching
-from tests.harness import ROOT, Model, dynamic, noise
+from tests.harness import ROOT, Model, dynamic, noise, write_config
 from tests.swin import small_swin
 
 
@@ -78,6 +79,36 @@ def test_every_batch_that_a_server_may_form_must_fit(tmp_path, shape, extra, lar
 def test_a_custom_op_is_not_taken_on_trust():
     found = batching(pipeline.validate(ROOT / "configs/custom/pixel_norm.yaml").network)
     assert found["max_batch_size"] == 0 and found["max_batch_size_if_independent"] > 1
+
+
+@pytest.mark.parametrize(
+    ("body", "largest"),
+    [
+        ("y = Softmax<axis=1>(x)", 6),
+        ("y = Softmax<axis=0>(x)", 0),
+        ("y = LogSoftmax<axis=1>(x)", 6),
+        ("y = LogSoftmax<axis=0>(x)", 0),
+        ("y = CumSum(x, one)", 6),
+        ("y = CumSum(x, zero)", 0),
+        ("y = LayerNormalization<axis=1>(x, scale)", 6),
+        ("y = LayerNormalization<axis=0>(x, scale)", 0),
+        ("y = Slice(x, last, far, ones, last)", 6),
+        ("y = Slice(x, last, far, zeros, last)", 0),
+        ("y = Pad(x, shift, , ones)", 6),
+        ("y = Pad(x, shift, , zeros)", 0),
+        ("i = ArgMax<axis=1, keepdims=0>(x) y = Gather<axis=0>(x, i)", 0),
+        ("s = Shape(x) t = Expand(scale, s) y = Add(x, t)", 6),
+        ("s = Shape<end=1>(x) t = Cast<to=1>(s) y = Div(x, t)", 0),
+    ],
+)
+def test_an_imported_model(tmp_path, body, largest):
+    constants = """float[4] scale = {1, 2, 3, 4}, int64 zero = {0}, int64 one = {1}, int64[1] zeros = {0},
+        int64[1] ones = {1}, int64[1] last = {-1}, int64[1] far = {-9223372036854775807}, int64[2] shift = {1, -1}"""
+    header = '<ir_version: 10, opset_import: ["": 20]> g (float[n, 4] x) => (float[n, 4] y)'
+    onnx.save(onnx.parser.parse_model(f"{header} <{constants}> {{ {body} }}"), tmp_path / "model.onnx")
+    config = write_config(tmp_path, {"onnx": "model.onnx", **dynamic(n=(1, 2, 6))})
+    found = batching(pipeline.validate(config).network)
+    assert found["max_batch_size"] == largest and "max_batch_size_if_independent" not in found
 
 
 AXES = st.integers(-3, 2)
