@@ -46,6 +46,7 @@ class Translator:
         self._reshaped: dict[tuple[str, Shape], str] = {}
         self._taken = {*graph.inputs, *graph.outputs}
         self._quantized = quantized_steps(graph)
+        self._positional = _positional(graph)
         self._node_names: set[str] = set()
         self._steps: dict[str, Step] = {}
         """The step that each node was made for."""
@@ -183,7 +184,17 @@ class Translator:
             return "the file is quantised here"
         if step.kind == "GridSample":
             return "coordinates need float32"
-        return "it computes positions or masks from the dims" if step.result.depends == Depends.DIMS else ""
+        return "it computes positions or masks from the dims" if step in self._positional else ""
+
+
+def _positional(graph: Graph) -> set[Step]:
+    """The steps that depend only on the dims, up to the first learned layer. 16 bits cannot count past 2048."""
+    found: set[Step] = set()
+    for step in graph.steps():
+        plain = step.result.depends == Depends.DIMS and not step.op and step.kind != "Conv"
+        if plain and all(tensor.known or tensor.step in found for tensor in step.inputs):
+            found.add(step)
+    return found
 
 
 def _is_literal(step: Step, position: int, tensor: Tensor) -> bool:

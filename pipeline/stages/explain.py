@@ -52,7 +52,9 @@ def _ops(source: Network, lowered: Network, asked: str, backend: str) -> Iterato
 def explain(config: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Table]:
     """The ops, then the fusions and the near matches if there are any."""
     validated = validate(config, overrides)
-    source, settings, backend = validated.network, validated.config.settings, choose_backend(validated)
+    source, settings = validated.network, validated.config.settings
+    # One that is named need not be installed here.
+    backend = choose_backend(validated) if settings.backend == "auto" else settings.backend
     lowered, kinds = lowered_for(validated, backend), {node.name: node.op.op for node in source.nodes}
     ops = list(_ops(source, lowered, settings.precision, backend))
     place = {name: index for index, name in enumerate(kinds)}
