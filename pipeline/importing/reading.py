@@ -14,6 +14,7 @@ from onnx_ir.passes.common import InlinePass
 
 from pipeline.errors import InputError
 from pipeline.graph.weights import refuse_pickle
+from pipeline.importing.embedded import load_lazily
 from pipeline.ops.inference import dtype_name
 
 OLDEST_OPSET = 13
@@ -34,7 +35,7 @@ def read_model(path: Path, custom: Collection[str] = ()) -> File:
     """A function whose name is in `custom` stays a node."""
     refuse_pickle(path, "Export the model with torch.onnx.export")
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto, readers = load_lazily(path)
         model = ir.serde.deserialize_model(proto)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -58,6 +59,10 @@ def read_model(path: Path, custom: Collection[str] = ()) -> File:
         code = stored.raw.data_type if isinstance(stored, ir.serde.TensorProtoTensor) else ir.DataType.FLOAT
         if code not in set(ir.DataType) - {ir.DataType.UNDEFINED, ir.DataType.STRING}:
             raise InputError(f"{path} has a constant that does not hold numbers")
+    for name, read in readers.items():
+        value = model.graph.initializers.get(name)
+        if value is not None and (header := value.const_value) is not None:
+            value.const_value = ir.LazyTensor(read, header.dtype, ir.Shape(header.shape.numpy()), name=name)
     files = {_data_file(tensor, path): None for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)}
     if _inlined_size(model, model.graph, {}, path) > MAX_NODES:
         raise InputError(f"{path} has more than {MAX_NODES:,} nodes")

@@ -1,0 +1,84 @@
+"""Parses an ONNX file without the large weights that are embedded in it, which stay on disk until they are needed.
+
+Protobuf parses only whole messages, and would hold the weights twice. So they are cut out of the bytes first.
+"""
+
+import functools
+import mmap
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+LARGE = 4096
+"""In bytes."""
+_PATH = (
+    onnx.ModelProto.GRAPH_FIELD_NUMBER,
+    onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
+    onnx.TensorProto.RAW_DATA_FIELD_NUMBER,
+)
+_VARINT, _SIZED, _FIXED = 0, 2, {1: 8, 5: 4}
+
+
+def _varint(data: mmap.mmap, at: int, end: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = 0
+    for count, byte in enumerate(data[at : min(at + 10, end)]):
+        value |= (byte & 127) << 7 * count
+        if byte < 128:
+            return value, at + count + 1
+    raise DecodeError
+
+
+def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's tag, and where it starts, where its content starts, and where it ends."""
+    while (start := at) < end:
+        tag, content = _varint(data, at, end)
+        if tag & 7 == _SIZED:
+            size, content = _varint(data, content, end)
+            at = content + size
+        else:
+            at = _varint(data, content, end)[1] if tag & 7 == _VARINT else content + _FIXED.get(tag & 7, end)
+        if at > end:
+            raise DecodeError
+        yield tag, start, content, at
+
+
+def _parse(data: mmap.mmap, span: tuple[int, int], message: Any, number: int) -> list[tuple[int, int]]:
+    """Fills `message`, but for the field `number`. Returns the spans of that field's contents."""
+    kept, spans = bytearray(), []
+    for tag, start, content, end in _fields(data, *span):
+        if tag == number << 3 | _SIZED:
+            spans.append((content, end))
+        else:
+            kept += data[start:end]
+    message.MergeFromString(bytes(kept))
+    return spans
+
+
+def _read(path: Path, header: onnx.TensorProto, start: int, end: int) -> ir.TensorProtocol:
+    with path.open("rb") as file:
+        file.seek(start)
+        whole = onnx.TensorProto(dims=header.dims, data_type=header.data_type, raw_data=file.read(end - start))
+    return ir.serde.deserialize_tensor(whole)
+
+
+def load_lazily(path: Path) -> tuple[onnx.ModelProto, dict[str, Callable[[], ir.TensorProtocol]]]:
+    """The model, and by name what reads each weight that was left out. Raises DecodeError."""
+    model = onnx.ModelProto()
+    readers: dict[str, Callable[[], ir.TensorProtocol]] = {}
+    if not path.stat().st_size:
+        raise DecodeError
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for graph in _parse(data, (0, len(data)), model, _PATH[0]):
+            for span in _parse(data, graph, model.graph, _PATH[1]):
+                tensor = model.graph.initializer.add()
+                for start, end in _parse(data, span, tensor, _PATH[2])[-1:]:
+                    if end - start < LARGE:
+                        tensor.raw_data = data[start:end]
+                    else:
+                        readers[tensor.name] = functools.partial(_read, path, tensor, start, end)
+    return model, readers
