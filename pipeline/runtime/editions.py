@@ -16,7 +16,8 @@ RTX_ARCHITECTURES = (75, 80, 86, 89, 120, 121)
 def installed_version(backend: str) -> str | None:
     """Without importing it, which is slow."""
     module = MODULES[backend]
-    if not importlib.util.find_spec(module):
+    spec = importlib.util.find_spec(module)
+    if not (spec and spec.origin):  # any folder of that name, such as one with the headers, has a spec
         return None
     found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in (f"{module}_cu13", module))
     return next((package.version for package in found if package), None) or load(backend).__version__

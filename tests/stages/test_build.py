@@ -81,6 +81,13 @@ def test_a_layers_time_goes_to_the_first_op_in_its_name():
     assert by_op(layers, ["a.0", "b", "/x/MatMul"]) == {"a.0": 5, "/x/MatMul": 2, "Reformat": 8}
 
 
+def test_a_plain_folder_is_not_an_installed_tensorrt(tmp_path, monkeypatch):
+    (tmp_path / "plain_folder/include").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(editions.MODULES, "tensorrt", "plain_folder")
+    assert editions.installed_version("tensorrt") is None
+
+
 HOPPER, ADA = Gpu(0, "H200", 90), Gpu(0, "RTX 4090", 89)
 
 
