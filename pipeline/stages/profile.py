@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -129,12 +130,16 @@ def trace_errors(compiled: Compiled) -> dict[str, Any]:
     dims, limits = validated.network.small_batch(1), limits_for(compiled.network, validated.config.settings.verify)
 
     def start(network: Network) -> Engine | CpuModel:
-        return start_engine(compiled, network) if on_gpu else CpuModel(calibrated(validated, network)[0])
+        if not on_gpu:
+            return CpuModel(calibrated(validated, network)[0])
+        # A build tunes at the shapes of the compiled network.
+        return start_engine(replace(compiled, network=replace(compiled.network, domain=network.domain)), network)
 
     about = {"mode": "gpu" if on_gpu else "simulated", "dims": dims}
     try:
         with progress("tracing the error"):
             inputs = validated.samples().draw(dims)
-            return about | {"ops": error_by_op(validated.network, compiled.network, start, dims, inputs, limits)}
+            ops = error_by_op(validated.network, compiled.network, start, dims, inputs, limits)
     except PipelineError as error:
         return about | {"ops": [], "failure": str(error)}
+    return about | {"ops": [op | {"stage": stage_of(op["name"])} for op in ops]}
