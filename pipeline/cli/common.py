@@ -1,16 +1,18 @@
 """What every command shares: the app, the common options, and errors as exit codes."""
 
 import contextlib
+import json
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from pipeline.errors import PipelineError, needing_space
+from pipeline import __version__
+from pipeline.errors import ConfigError, PipelineError, needing_space
 from pipeline.report.progress import NoteHandler, logger
 
 app = typer.Typer(
@@ -18,6 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode="rich" if sys.stdout.isatty() and sys.stderr.isatty() else None,
 )
 
 Config = Annotated[Path, typer.Argument(help="The YAML file.")]
@@ -25,22 +28,52 @@ Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", hel
 Out = Annotated[Path | None, typer.Option(help="The bundle's folder.", show_default="build/NAME")]
 Input = Annotated[Path, typer.Option("--input", help="An .npz file keyed by input name.")]
 Output = Annotated[Path, typer.Option(help="The .npz file to write.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and send the text to standard error.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"trt-pipeline {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def _failure(error: PipelineError) -> dict[str, Any]:
+    found: dict[str, Any] = {"kind": type(error).__name__, "exit_code": error.exit_code, "message": str(error)}
+    if isinstance(error, ConfigError):
+        found["problems"] = [{**p.where._asdict(), "message": p.message, "op": p.op} for p in error.problems]
+    return found
 
 
 @contextlib.contextmanager
-def reporting() -> Iterator[None]:
+def reporting(as_json: bool = False) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields the function that takes the result for `--json`. A failure is added to that, as `error`."""
     logger.handlers = [NoteHandler()]
     logger.setLevel(logging.INFO)
+    result: dict[str, Any] = {}
+    failure = None
     try:
-        with warnings.catch_warnings(), needing_space():
+        with (
+            warnings.catch_warnings(),
+            needing_space(),
+            contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
+        ):
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            yield
-    except PipelineError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(error.exit_code) from None
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(1) from None
+            yield result.update
+    except (PipelineError, OSError) as error:
+        failure = error if isinstance(error, PipelineError) else PipelineError(error)
+        print(f"error: {failure}", file=sys.stderr)
+        result["error"] = _failure(failure)
+    if as_json:
+        print(json.dumps(result, indent=1, allow_nan=False))
+    if failure:
+        raise typer.Exit(failure.exit_code)
 
 
 def overrides_of(assignments: list[str] | None) -> dict[str, Any]:

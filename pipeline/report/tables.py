@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+TRUST = ("no", "simulated", "gpu")
+"""The values of `verified`, the weakest first."""
+
 
 @dataclass(frozen=True)
 class Table:
@@ -14,15 +17,15 @@ class Table:
     """How many of the first columns are text. The rest are numbers."""
 
 
-def _shape(label: str, dims: Mapping[str, int]) -> str:
-    return " ".join([label, *(f"{name}={value}" for name, value in dims.items())])
+def shape_label(label: str, dims: Mapping[str, int]) -> str:
+    return " ".join([label, *(f"{name}={value}" for name, value in dims.items())]).strip()
 
 
 def verification_table(verification: Mapping[str, Any], backend: str) -> Table:
     how = f"{backend} on {verification['device']}" if verification["mode"] == "gpu" else "simulated on the CPU"
     rows = [
         [
-            _shape(case["label"], case["dims"]),
+            shape_label(case["label"], case["dims"]),
             name,
             f"{result['relative_error']:.2e}",
             f"{result['cosine']:.7f}",
@@ -35,31 +38,34 @@ def verification_table(verification: Mapping[str, Any], backend: str) -> Table:
     return Table(title, ["shape", "output", "relative error", "cosine", "same top-1"], rows, 2)
 
 
-def latency_table(profile: Mapping[str, Any]) -> Table:
+def latency_table(profile: Mapping[str, Any], sweep: bool = False) -> Table:
+    """With `sweep`, the batches between the profiles' shapes too."""
+    named = [shape["dims"] for shape in profile["shapes"]]
+    between = [point for point in profile["sweep"] if sweep and point["dims"] not in named]
     rows = [
         [
-            _shape(shape["label"], shape["dims"]),
+            shape_label(shape.get("label", ""), shape["dims"]),
             f"{shape['median_ms']:.3f}",
             f"{shape['p99_ms']:.3f}",
             f"{shape['throughput_per_s']:,.0f}",
             f"{shape['device_memory_bytes'] / 2**20:,.0f}",
         ]
-        for shape in profile["shapes"]
+        for shape in sorted([*profile["shapes"], *between], key=lambda shape: shape["batch"])
     ]
     title = f"Latency: {profile['backend']} on {profile['device']}; {profile['runs']} runs"
     return Table(title, ["shape", "median ms", "p99 ms", "samples/s", "memory MiB"], rows)
 
 
 def _floors(op: Mapping[str, Any]) -> list[str]:
-    if "memory_floor_ms" not in op:
+    if not op.get("memory_floor_ms"):
         return ["-"] * 3
     floors = op["memory_floor_ms"], op["arithmetic_floor_ms"]
     return [*(f"{1000 * floor:.1f}" for floor in floors), f"{op['ms'] / max(floors):.1f}x"]
 
 
-def op_table(profile: Mapping[str, Any], limit: int | None = None) -> Table:
+def op_table(profile: Mapping[str, Any], limit: int) -> Table:
     total = sum(op["ms"] for op in profile["ops"]) or 1
-    ops = sorted(profile["ops"], key=lambda op: -op["ms"])[:limit] if limit else profile["ops"]
+    ops = sorted(profile["ops"], key=lambda op: -op["ms"])[:limit]
     rows = [
         [
             op["name"],
@@ -73,7 +79,7 @@ def op_table(profile: Mapping[str, Any], limit: int | None = None) -> Table:
     ]
     title = f"The slowest {len(ops)} of {len(profile['ops'])} ops" if len(ops) < len(profile["ops"]) else "Time per op"
     return Table(
-        _shape(f"{title}: {profile['backend']}", profile["ops_dims"]),
+        shape_label(f"{title}: {profile['backend']}", profile["ops_dims"]),
         ["name", "op", "precision", "µs", "share", "memory floor", "arithmetic floor", "over floor"],
         rows,
         3,
@@ -93,10 +99,12 @@ def remarks(report: Mapping[str, Any]) -> list[str]:
             ratio = twin / shape["median_ms"]
             verdict = f"{ratio:.2f}x as fast as" if ratio > 1 else "SLOWER than"
             found.append(
-                f"{_shape(shape['label'], shape['dims'])}: 8 bits are {verdict} fp16, which takes {twin:.3f} ms"
+                f"{shape_label(shape['label'], shape['dims'])}: 8 bits are {verdict} fp16, which takes {twin:.3f} ms"
             )
     if unverified := (report["verification"] or {}).get("unverified_ops"):
         found.append(f"unverified, for want of a reference: {', '.join(unverified)}")
+    if failure := (report["error_by_op"] or {}).get("failure"):
+        found.append(f"not run: error by op ({failure})")
     return found + [f"not run: {stage} ({cause})" for stage, cause in report["not_run"].items()]
 
 
@@ -135,14 +143,3 @@ def comparison_table(reports: Mapping[str, Mapping[str, Any]]) -> Table:
         "ops raised",
     ]
     return Table("Precisions side by side", columns, rows, 2)
-
-
-def tables(report: Mapping[str, Any], op_limit: int | None = None) -> list[Table]:
-    found = (
-        [verification_table(report["verification"], report["backend"])]
-        if (report["verification"] or {}).get("cases")
-        else []
-    )
-    return found + (
-        [latency_table(report["profile"]), op_table(report["profile"], op_limit)] if report["profile"] else []
-    )

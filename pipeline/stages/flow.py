@@ -75,7 +75,7 @@ def _finish(compiled: Compiled, bundle: Bundle, report: Mapping[str, Any], stamp
         "config": _config(compiled),
     }
     write_json(bundle.path / REPORT_FILE, whole)
-    write_page(bundle.path / PAGE_FILE, whole, bundle.manifest, compiled.validated.config.tree)
+    write_page(bundle.path / PAGE_FILE, whole, bundle.manifest)
     write_json(bundle.path / MANIFEST_FILE, bundle.manifest)
 
 

@@ -11,10 +11,9 @@ from filelock import FileLock
 
 from pipeline.errors import InputError
 from pipeline.report.progress import note
+from pipeline.report.tables import TRUST
 from pipeline.runtime.bundle import MANIFEST_FILE, NETWORK_FILE, PAGE_FILE, PLUGINS_FOLDER, REPORT_FILE, Bundle
 from pipeline.stages.swapping import settle, swap
-
-TRUST = ("no", "simulated", "gpu")
 
 
 def existing(path: Path) -> Bundle | None:
