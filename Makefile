@@ -1,5 +1,5 @@
 # make engine CONFIG=configs/swin.yaml [BACKEND=cuda] [SET="precision=bf16 dims.batch=8"] [BUNDLE=build/swin]
-# make test | lint | sanitize
+# make doctor | test | lint | sanitize | schema
 # make bench [ONLY=swin-t/b32] [WEIGHTS=swin_tiny.safetensors]
 #
 # If PYTHON already has what a target needs, it is used as it is, with no network. Otherwise .venv is set up.
@@ -10,10 +10,16 @@ quote = '$(subst ','\'',$(1))'
 with = python="$$($(PYTHON) scripts/bootstrap.py $(1))" && "$$python"
 assignments = $(foreach item,$(if $(BACKEND),backend=$(BACKEND)) $(value SET),--set $(call quote,$(item)))
 
-.PHONY: engine validate compile build verify profile test lint sanitize bench clean
+.PHONY: engine validate compile build verify profile doctor schema test lint sanitize bench clean
 
 engine validate compile build verify profile:
 	@$(call with) -m pipeline $@ $(call quote,$(value CONFIG)) $(assignments) $(if $(BUNDLE),--out $(call quote,$(value BUNDLE)))
+
+doctor:
+	@$(call with) -m pipeline doctor
+
+schema:
+	@$(call with) -m pipeline schema > configs/.schema.json && mv configs/.schema.json configs/schema.json
 
 test:
 	@$(call with,test) -m pytest $(ARGS)

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=./schema.json
 # Swin-T (Liu et al., 2021), op by op.
 #
 # An op reads the result of the op above it unless it lists `inputs`. Its weights go by its full name, which here is

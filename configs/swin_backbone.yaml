@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=./schema.json
 # Swin-T as a backbone for detection and segmentation: any height and width that are multiples of 32, and four
 # feature maps out, [batch, C, H, W] at strides 4, 8, 16 and 32. Each map is padded to whole windows inside a block.
 extends: swin.yaml

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=./schema.json
 extends: swin_base.yaml
 weights: hf://timm/swin_base_patch4_window12_384.ms_in1k
 params: {size: 384, window: 12}

@@ -1,10 +1,16 @@
-"""Digests, atomic writes and the cache folder."""
+"""Digests, atomic writes, the cache folder and the shipped ones."""
 
 import hashlib
 import json
 import os
 import uuid
 from pathlib import Path
+
+
+def shipped(folder: str) -> Path:
+    """A wheel holds such a folder inside the package; a checkout, beside it."""
+    package = Path(__file__).parent
+    return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
 def cache_dir(part: str) -> Path:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # Divides each pixel by the root mean square of its channels.
 # Shows an in-place output, a non-linear format, dynamic height and width, and a reference in ONNX ops.
 precision: fp16

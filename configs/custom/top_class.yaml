@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # The best class of each row, and its probability.
 # Shows outputs of different dtypes, an optional input, a workspace, list and string attributes and dynamic shapes.
 precision: fp16

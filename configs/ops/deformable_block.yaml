@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # A modulated deformable convolution (DCNv2), which predicts its own offsets and mask. The weights are seeded values.
 precision: fp16
 weights: deformable.safetensors

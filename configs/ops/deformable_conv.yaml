@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 precision: fp16
 weights: deformable.safetensors
 dims:

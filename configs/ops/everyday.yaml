@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # The small ops that go around the others.
 precision: fp16
 dims:

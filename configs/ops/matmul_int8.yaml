@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # int8 in and out, with fixed scales.
 precision: int8
 dims:

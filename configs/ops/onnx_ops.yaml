@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 # Any standard ONNX op goes by its ONNX name, and runs native.
 precision: fp16
 dims:

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema.json
 precision: fp16
 dims:
   batch: {min: 1, opt: 8, max: 32}

@@ -52,6 +52,7 @@ def choice(literal: Any, **synonyms: str) -> BeforeValidator:
             raise ValueError(f"{reprlib.repr(value)} is not one of {', '.join(options)}")
         return word
 
+    check.spellings = (*options, *synonyms)  # type: ignore[attr-defined]  # for the JSON Schema
     return BeforeValidator(check)
 
 
