@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import math
+import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -49,6 +51,8 @@ class View:
     shape: tuple[int, ...]
     strides: list[int] | None
     """In elements; None if it is contiguous."""
+    writer: int | None = None
+    """The stream that its owner works on, if the reader must order itself after it."""
 
 
 class _Exchange(ctypes.Structure):
@@ -73,17 +77,14 @@ def _exchange(kind: type) -> _Exchange | None:
     return exchange if exchange and exchange.major == 1 and exchange.describe else None
 
 
-def on_gpu(array: Any, stream: Stream, ready: Event) -> View | None:
-    """A view that `stream` may read, of an array that is on a GPU. `ready` is free to be recorded."""
+def on_gpu(array: Any, stream: Stream) -> View | None:
+    """A view of an array that is on a GPU. Unless it names a `writer`, `stream` may read it."""
     if exchange := _exchange(type(array)):  # type: ignore[arg-type]
         exchange.describe(array, tensor := _Tensor())
         if tensor.device_type not in (CUDA, CUDA_MANAGED):
             return None
-        if tensor.device_id == stream.gpu.index:
-            exchange.current_stream(CUDA, tensor.device_id, writer := ctypes.c_void_p())
-            ok(cu.cuEventRecord(ready.handle, writer.value or 0))
-            ok(cu.cuStreamWaitEvent(stream.handle, ready.handle, 0))
-        return _view(array, tensor)
+        exchange.current_stream(CUDA, tensor.device_id, writer := ctypes.c_void_p())
+        return _view(array, tensor, writer.value or 0)
     kind, index = (
         array.__dlpack_device__()
         if hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray)
@@ -94,11 +95,34 @@ def on_gpu(array: Any, stream: Stream, ready: Event) -> View | None:
     return view(array.__dlpack__(stream=stream.address if index == stream.gpu.index else -1))
 
 
+class Glancer:
+    """Tells, in few steps, whether arrays are laid out just like some that have been checked. One thread at a time."""
+
+    _header = struct.Struct("QQiI16xQ")
+
+    def __init__(self, device: int) -> None:
+        self._device, self._tensor, self._writer = device, _Tensor(), ctypes.c_void_p()
+
+    def __call__(self, arrays: Mapping[str, Any]) -> tuple[tuple, int]:
+        """Their names, addresses, devices, types, shapes and strides, and the stream that writes them. Or nothing."""
+        tensor, layout, first = self._tensor, [], None
+        for name, array in arrays.items():
+            if not (exchange := _exchange(type(array))) or exchange is not (first := first or exchange):  # type: ignore[arg-type]
+                return (), 0
+            exchange.describe(array, tensor)
+            header = self._header.unpack_from(tensor)
+            layout += name, header, *tensor.shape[: header[2]], *tensor.strides[: header[2]]
+        if not first or tensor.device_type != CUDA:
+            return (), 0
+        first.current_stream(CUDA, self._device, self._writer)
+        return tuple(layout), self._writer.value or 0
+
+
 def view(capsule: object) -> View:
     return _view(capsule, _Tensor.from_address(_contents(capsule, b"dltensor")))
 
 
-def _view(owner: object, tensor: _Tensor) -> View:
+def _view(owner: object, tensor: _Tensor, writer: int | None = None) -> View:
     shape = tuple(tensor.shape[: tensor.rank])
     strides = tensor.strides[: tensor.rank] if tensor.strides else []
     step, contiguous = 1, True
@@ -106,9 +130,8 @@ def _view(owner: object, tensor: _Tensor) -> View:
         contiguous &= size == 1 or stride == step
         step *= size
     dtype = _NAMES.get((tensor.code, tensor.bits)) or f"DLPack type {tensor.code} of {tensor.bits} bits"
-    return View(
-        owner, tensor.device_id, (tensor.data or 0) + tensor.offset, dtype, shape, None if contiguous else strides
-    )
+    pointer = (tensor.data or 0) + tensor.offset
+    return View(owner, tensor.device_id, pointer, dtype, shape, None if contiguous else strides, writer)
 
 
 def capsule(owner: object, pointer: int, shape: tuple[int, ...], dtype: str, device: tuple[int, int]) -> object:
@@ -146,7 +169,7 @@ class CudaArray:
 
     def __init__(self, source: int, shape: tuple[int, ...], dtype: str, stream: Stream, pool: Any) -> None:
         """Copies from `source`, in the order of `stream`."""
-        self.shape, self.dtype, self._stream = shape, dtype, stream
+        self.shape, self.dtype, self._gpu = shape, dtype, stream.gpu
         self.nbytes = math.prod(shape) * DTYPES[dtype].size
         self._readers: set[int] = set()
         self.pointer = int(ok(cu.cuMemAllocFromPoolAsync(self.nbytes, pool, stream.handle)))
@@ -156,7 +179,7 @@ class CudaArray:
         stream.record(self._ready)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return CUDA, self._stream.gpu.index
+        return CUDA, self._gpu.index
 
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
@@ -165,7 +188,7 @@ class CudaArray:
             raise BufferError("a CudaArray is only shared as it is; use .numpy() for a copy on the host")
         reader = stream or cu.CU_STREAM_LEGACY
         self._readers.add(reader)
-        with self._stream.gpu:
+        with self._gpu:
             ok(
                 cu.cuEventSynchronize(self._ready.handle)
                 if reader < 0
@@ -175,10 +198,10 @@ class CudaArray:
 
     def numpy(self) -> np.ndarray:
         array = np.empty(self.shape, numpy_dtype(self.dtype))
-        with self._stream.gpu:
+        with self._gpu:
             ok(cu.cuEventSynchronize(self._ready.handle))
             ok(cu.cuMemcpyDtoH(array.ctypes.data, self.pointer, self.nbytes))
         return array
 
     def __repr__(self) -> str:
-        return f"CudaArray({self.dtype}{list(self.shape)}, device {self._stream.gpu.index})"
+        return f"CudaArray({self.dtype}{list(self.shape)}, device {self._gpu.index})"

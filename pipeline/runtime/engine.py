@@ -4,10 +4,10 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,27 @@ from cuda.bindings import driver as cu
 
 from pipeline.dims import concrete
 from pipeline.dtypes import numpy_dtype
-from pipeline.errors import InputError, MachineError
+from pipeline.errors import InputError
 from pipeline.runtime import dlpack
 from pipeline.runtime.bundle import PLUGINS_FOLDER, Bundle
+from pipeline.runtime.compatibility import check_machine
 from pipeline.runtime.executor import Executor, Program
-from pipeline.runtime.gpu import DeviceBuffer, Event, Gpu, Graph, PinnedBuffer, Stream, get_gpu, ok, result_pool
+from pipeline.runtime.gpu import DeviceBuffer, Event, Graph, PinnedBuffer, Stream, get_gpu, result_pool
 from pipeline.runtime.launcher import Launcher
-from pipeline.runtime.memory import padded
+from pipeline.runtime.memory import ALIGNMENT, padded
 from pipeline.runtime.plugins import load_library
 from pipeline.runtime.signature import Signature
 from pipeline.runtime.tensorrt import TensorRT
 
 MAX_GRAPHS = 256
+MAX_IN_PLACE = 4
+"""For each set of shapes, how many sets of input addresses get a graph that reads them where they lie."""
+SIGHTINGS, MAX_SIGHTED = 3, 64
 PIECE_BYTES = 2 << 20
 _copiers = functools.cache(lambda: ThreadPoolExecutor(8, "trt-pipeline-copy"))
+
+
+_Operand = np.ndarray | dlpack.View
 
 
 class UnverifiedWarning(UserWarning):
@@ -54,6 +61,9 @@ class _Shaped:
     io_bytes: int
     program: Program
     graph: Graph | None = None
+    in_place: list[tuple] = field(default_factory=list)
+    """The layouts of inputs that have a graph of their own."""
+    sighted: Counter[tuple] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -64,10 +74,6 @@ class Timing:
     ops: dict[str, float]
 
 
-def runs_on(architectures: Sequence[int], gpu: Gpu) -> bool:
-    return any(built // 10 == gpu.architecture // 10 and built <= gpu.architecture for built in architectures)
-
-
 class Engine:
     """`engine(image=x)` returns the outputs by name. Threads may share it; their calls take turns."""
 
@@ -75,56 +81,81 @@ class Engine:
         self.manifest = manifest = bundle.manifest
         self.signature = Signature.load(manifest)
         self.gpu = gpu = get_gpu(device)
-        if manifest["plugins"] and not runs_on(manifest["architectures"], gpu):
-            built = ", ".join(f"sm_{number}" for number in manifest["architectures"])
-            raise MachineError(
-                f"the bundle's plugins are for {built}, but the {gpu.name} is sm_{gpu.architecture}. "
-                "Rebuild it here, or list this GPU in builder.architectures"
-            )
+        check_machine(manifest, gpu)
         self._dtypes = {name: numpy_dtype(spec.dtype) for name, spec in self.signature.inputs.items()}
         self._lock = threading.Lock()
         self._shapes: OrderedDict[tuple, _Shaped] = OrderedDict()
+        self._in_place: dict[tuple, tuple[_Shaped, Graph]] = {}
+        self._glance = dlpack.Glancer(gpu.index)
         self._memory: DeviceBuffer | None = None
         self._pinned: PinnedBuffer | None = None
         with gpu:
             for name, needs in manifest["plugins"].items():
                 load_library(bundle.path / PLUGINS_FOLDER / name, needs)
-            self._stream, self._taken = Stream(gpu), Event(gpu)
+            self._stream, self._taken, self._done = Stream(gpu), Event(gpu), Event(gpu)
+            self._last, self._unmarked = self._stream, False
             self._executor: Executor = (Launcher if manifest["backend"] == "cuda" else TensorRT)(
                 bundle, gpu, self._stream
             )
-        # Its last call may still be running, so all that it owns stays until the stream has drained. This cannot be
-        # `__del__`, which in a reference cycle runs after the stream's own finalizer.
-        gpu.owns(self, lambda owned: cu.cuStreamSynchronize(owned["_stream"].handle), vars(self))
+        # Its last call may still be running, so all that it owns stays until that is done. This cannot be
+        # `__del__`, which in a reference cycle runs after the event's own finalizer.
+        gpu.owns(self, lambda owned: cu.cuEventSynchronize(owned["_done"].handle), vars(self))
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         """NumPy in, NumPy out. If any input is on the GPU, the results are `CudaArray`s, and may still be on their way.
 
-        Once it returns, the inputs may be changed or freed.
+        PyTorch tensors are read in the order of the current stream, like the operands of any op. Other inputs have been
+        read when it returns.
         """
         with self._lock, self.gpu:
-            shaped, on_device = self._submit(inputs)
-            assert self._memory
-            outputs = [(name, shaped.slots[name]) for name in self.signature.outputs]
-            if not on_device:
-                for _, slot in outputs:
-                    self._stream.copy(
-                        self._host(shaped).pointer + slot.offset, self._memory.pointer + slot.offset, slot.nbytes
-                    )
-                self._stream.synchronize()
-                return {name: self._staged(shaped, slot).copy() for name, slot in outputs}
-            pool = result_pool(self.gpu)
-            results = {
-                name: dlpack.CudaArray(self._memory.pointer + slot.offset, slot.shape, slot.dtype, self._stream, pool)
-                for name, slot in outputs
-            }
-            ok(cu.cuEventSynchronize(self._taken.handle))
-            return results
+            layout, writer = self._glance(inputs)
+            try:
+                if known := self._in_place.get(layout):
+                    self._take_turn(writer).launch(known[1])
+                    return self._on_device(known[0])
+                shaped, operands = self._accept(inputs)
+                views = [operand for operand in operands.values() if isinstance(operand, dlpack.View)]
+                if layout and shaped.graph and len(views) == len(operands) and not any(v.strides for v in views):
+                    self._submit_on(writer, shaped, layout, [view.pointer for view in views])
+                    return self._on_device(shaped)
+                self._submit(shaped, operands)
+                if not views:
+                    return self._on_host(shaped)
+                results = self._on_device(shaped)
+                self._taken.synchronize()
+                return results
+            finally:
+                if self._unmarked:
+                    self._unmarked = False
+                    self._last.record(self._done)
+
+    def _take_turn(self, address: int) -> Stream:
+        """The stream at `address`, once it is ordered after the last call, whose memory it will use."""
+        if address != self._last.address:
+            self._last = self._stream if address == self._stream.address else Stream(self.gpu, address)
+            self._last.wait(self._done)
+        self._unmarked = True
+        return self._last
+
+    def _on_host(self, shaped: _Shaped) -> dict[str, Any]:
+        assert self._memory
+        outputs = {name: shaped.slots[name] for name in self.signature.outputs}
+        for slot in outputs.values():
+            self._stream.copy(self._host(shaped).pointer + slot.offset, self._memory.pointer + slot.offset, slot.nbytes)
+        self._stream.synchronize()
+        return {name: self._staged(shaped, slot).copy() for name, slot in outputs.items()}
+
+    def _on_device(self, shaped: _Shaped) -> dict[str, Any]:
+        assert self._memory
+        pool, outputs = result_pool(self.gpu), ((name, shaped.slots[name]) for name in self.signature.outputs)
+        return {
+            name: dlpack.CudaArray(self._memory.pointer + slot.offset, slot.shape, slot.dtype, self._last, pool)
+            for name, slot in outputs
+        }
 
     def time(self, inputs: Mapping[str, Any], warmup: int = 10, runs: int = 100, by_op: bool = False) -> Timing:
         """Times the graph with CUDA events, on inputs that are already on the GPU."""
-        with self._lock, self.gpu:
-            shaped, _ = self._submit(inputs)
+        with self._running(inputs) as shaped:
             assert shaped.graph
             milliseconds = self._stream.time(functools.partial(self._stream.launch, shaped.graph), warmup, runs)
             ops = {}
@@ -138,12 +169,21 @@ class Engine:
     @contextlib.contextmanager
     def prepared(self, inputs: Mapping[str, Any]) -> Iterator[tuple[Program, dict[str, int], int, Stream]]:
         """For tools: the program for these inputs, with the arguments of its `enqueue`."""
-        with self._lock, self.gpu:
-            shaped, _ = self._submit(inputs)
+        with self._running(inputs) as shaped:
             yield shaped.program, *self._addresses(shaped), self._stream
 
-    def _operand(self, name: str, value: Any) -> np.ndarray | dlpack.View:
-        if (view := dlpack.on_gpu(value, self._stream, self._taken)) is None:
+    @contextlib.contextmanager
+    def _running(self, inputs: Mapping[str, Any]) -> Iterator[_Shaped]:
+        with self._lock, self.gpu:
+            shaped, operands = self._accept(inputs)
+            try:
+                self._submit(shaped, operands)
+                yield shaped
+            finally:
+                self._stream.synchronize()
+
+    def _operand(self, name: str, value: Any) -> _Operand:
+        if (view := dlpack.on_gpu(value, self._stream)) is None:
             array = np.asarray(value)
             if array.dtype != self._dtypes[name]:
                 self.signature.check_dtype(name, array.dtype.name)
@@ -174,29 +214,56 @@ class Engine:
             offset = piece.start * staged.strides[0]
             self._stream.copy(device + offset, host + offset, staged[piece].nbytes)
 
-    def _submit(self, inputs: Mapping[str, Any]) -> tuple[_Shaped, bool]:
+    def _accept(self, inputs: Mapping[str, Any]) -> tuple[_Shaped, dict[str, _Operand]]:
+        """Checks a call. Launches nothing."""
         if inputs.keys() != self.signature.inputs.keys():
             self.signature.check_names(inputs)
         operands = {name: self._operand(name, inputs[name]) for name in self.signature.inputs}
-        shaped = self._shaped(tuple(operand.shape for operand in operands.values()))
+        return self._shaped(tuple([operand.shape for operand in operands.values()])), operands
+
+    def _submit(self, shaped: _Shaped, operands: Mapping[str, _Operand]) -> None:
+        """Runs on the engine's own stream."""
         assert self._memory
-        on_device = False
+        self._take_turn(self._stream.address)
         for name, operand in operands.items():
             slot = shaped.slots[name]
-            on_device |= isinstance(operand, dlpack.View)
-            if isinstance(operand, dlpack.View) and operand.strides is None:
-                self._stream.copy(self._memory.pointer + slot.offset, operand.pointer, slot.nbytes)
+            if isinstance(operand, np.ndarray):
+                self._upload(operand, shaped, slot)
+                continue
+            if operand.writer is not None:
+                Stream(self.gpu, operand.writer).record(self._taken)
+                self._stream.wait(self._taken)
+            if operand.strides:
+                self._upload(dlpack.download(operand, self._stream), shaped, slot)
             else:
-                self._upload(
-                    operand if isinstance(operand, np.ndarray) else dlpack.download(operand, self._stream), shaped, slot
-                )
+                self._stream.copy(self._memory.pointer + slot.offset, operand.pointer, slot.nbytes)
         self._stream.record(self._taken)
         if shaped.graph is None:
             enqueue = functools.partial(shaped.program.enqueue, *self._addresses(shaped), self._stream)
             enqueue()  # libraries finish setting up on their first run, which a capture does not allow
             shaped.graph = self._stream.capture(enqueue)
         self._stream.launch(shaped.graph)
-        return shaped, on_device
+
+    def _submit_on(self, writer: int, shaped: _Shaped, layout: tuple, addresses: Sequence[int]) -> None:
+        """Runs on the stream that has written the inputs."""
+        assert self._memory and shaped.graph
+        stream = self._take_turn(writer)
+        for name, address in zip(self.signature.inputs, addresses, strict=True):
+            stream.copy(self._memory.pointer + shaped.slots[name].offset, address, shaped.slots[name].nbytes)
+        stream.launch(shaped.graph)
+        # Inputs that keep coming at the same addresses get a graph that reads them there. A TensorRT context has one.
+        room = isinstance(self._executor, Launcher) and len(shaped.in_place) < MAX_IN_PLACE
+        if not room or any(address % ALIGNMENT for address in addresses):
+            return
+        if len(shaped.sighted) >= MAX_SIGHTED:
+            shaped.sighted.clear()
+        shaped.sighted[layout] += 1
+        if shaped.sighted[layout] >= SIGHTINGS:
+            pointers, scratch = self._addresses(shaped)
+            pointers |= zip(self.signature.inputs, addresses, strict=True)
+            enqueue = functools.partial(shaped.program.enqueue, pointers, scratch, self._stream)
+            self._in_place[layout] = shaped, self._stream.capture(enqueue)
+            shaped.in_place.append(layout)
 
     def _addresses(self, shaped: _Shaped) -> tuple[dict[str, int], int]:
         assert self._memory
@@ -222,13 +289,16 @@ class Engine:
             end += padded(spec.nbytes(dims))
         shaped = _Shaped(dims, profile, slots, end, self._executor.program(dims, profile, self._stream))
         self._stream.synchronize()
+        self._done.synchronize()
         if self._memory is None or self._memory.nbytes < end + shaped.program.scratch_bytes:
             # All shapes share one buffer, as large as the largest so far. The old graphs point into the old one.
             self._shapes.clear()
+            self._in_place.clear()
             self._memory = None
             self._memory = DeviceBuffer(self.gpu, end + shaped.program.scratch_bytes)
         if len(self._shapes) >= MAX_GRAPHS:
-            self._shapes.popitem(last=False)
+            for layout in self._shapes.popitem(last=False)[1].in_place:
+                del self._in_place[layout]
         self._shapes[shapes] = shaped
         return shaped
 

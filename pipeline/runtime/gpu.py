@@ -16,11 +16,11 @@ from pipeline.errors import MachineError, PipelineError
 
 def ok(result: tuple[Any, ...]) -> Any:
     """The value of a driver call, or an error."""
+    if not result[0]:
+        return result[1] if len(result) == 2 else result[1:]
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MachineError("the GPU is out of memory. Use a smaller batch, or free the memory that others hold")
-    if result[0] != cu.CUresult.CUDA_SUCCESS:
-        raise PipelineError(f"CUDA failed with {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}")
-    return result[1] if len(result) == 2 else result[1:]
+    raise PipelineError(f"CUDA failed with {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}")
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,9 @@ class Event:
         self.handle = ok(cu.cuEventCreate(0 if timed else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
         gpu.owns(self, cu.cuEventDestroy, self.handle)
 
+    def synchronize(self) -> None:
+        ok(cu.cuEventSynchronize(self.handle))
+
     def milliseconds_to(self, later: "Event") -> float:
         return ok(cu.cuEventElapsedTime(self.handle, later.handle))
 
@@ -112,11 +115,12 @@ class Graph:
 
 
 class Stream:
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self.handle = ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        self.address = int(self.handle)
-        gpu.owns(self, cu.cuStreamDestroy, self.handle)
+    def __init__(self, gpu: Gpu, address: int | None = None) -> None:
+        """A new stream, or else someone else's at `address`."""
+        if address is None:
+            address = int(ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+            gpu.owns(self, cu.cuStreamDestroy, address)
+        self.gpu, self.address, self.handle = gpu, address, cu.CUstream(address)
 
     def synchronize(self) -> None:
         ok(cu.cuStreamSynchronize(self.handle))
@@ -126,6 +130,9 @@ class Stream:
 
     def record(self, event: Event) -> None:
         ok(cu.cuEventRecord(event.handle, self.handle))
+
+    def wait(self, event: Event) -> None:
+        ok(cu.cuStreamWaitEvent(self.handle, event.handle, 0))
 
     def launch(self, graph: Graph) -> None:
         ok(cu.cuGraphLaunch(graph.handle, self.handle))

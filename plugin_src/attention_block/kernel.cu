@@ -13,6 +13,7 @@ static Windows windows_of(const Call& call) {
 
 template <class E = Q>
 struct Plan : HalfBlock<Q> {
+  static constexpr int kEnough = kChannels <= 128 ? 1 : kChannels <= 256 ? 40 : kChannels / (kScaled ? 8 : 5.5);
   E* operand;  // of either product
   T *mixed, *qkv = nullptr;
   float* scales = nullptr;
@@ -21,7 +22,7 @@ struct Plan : HalfBlock<Q> {
   auto first() const { return layer<kPlain>(0, operand, scales, qkv, 3 * kChannels, kChannels); }
   auto second() const { return layer<kWithResidual>(1, operand, scales, out, kChannels, kChannels, x); }
 
-  explicit Plan(const Call& call) : HalfBlock(call, kChannels <= 128 || windows_of(call).count >= kChannels / 8) {
+  explicit Plan(const Call& call) : HalfBlock(call, windows_of(call).count >= kEnough) {
     operand = reinterpret_cast<E*>(mixed = workspace.take<T>(rows * kChannels));
     if (whole) return;
     qkv = workspace.take<T>(3 * rows * kChannels);
@@ -45,9 +46,12 @@ struct Plan : HalfBlock<Q> {
     const WindowAttention<T, kWindow, kHeadDim, true> attention{
         qkv, in[4].as<T>(), bias, mixed, windows, kChannels / kHeadDim, call.attrs.scale};
     attention.run(true, call.stream);
-    if constexpr (sizeof(E) == 1)
-      quantize_rows(Unquantized<T>{mixed, 1, rows, kChannels}, operand, scales, rows, kChannels, call.stream);
-    multiply(second(), next, scratch);
+    if constexpr (sizeof(E) == 1) {
+      quantize_and_gemm(mixed, kChannels, second(), tactic_of(second(), next), call.created<Blas>(), scratch,
+                        call.stream);
+    } else {
+      multiply(second(), next, scratch);
+    }
   }
 };
 

@@ -80,19 +80,25 @@ struct UnitReader {
 // Narrower ones go by Units.
 template <class Unit>
 struct ShiftingReader {
-  uint32_t words[2][5] = {};
+  uint2 words[2][3] = {};
   int skew[2], split;
 
   // Reads the words that hold the bytes before the split, or those from it on, of the 16 at `at`.
   template <int kRun>
   __device__ void read(const uint8_t* at) {
-    skew[kRun] = uint32_t(uintptr_t(at)) % 4;
-    const uint32_t* first = reinterpret_cast<const uint32_t*>(at - skew[kRun]);
+    skew[kRun] = uint32_t(uintptr_t(at)) % 8;
+    const uint2* first = reinterpret_cast<const uint2*>(at - skew[kRun]);
     const int edge = split + skew[kRun];
 #pragma unroll
-    for (int i = 0; i < 5; ++i) {
-      if (kRun == 0 ? i == 0 || 4 * i < edge : 4 * i + 4 > edge && (i < 4 || skew[1])) words[kRun][i] = first[i];
+    for (int i = 0; i < 3; ++i) {
+      if (kRun == 0 ? i == 0 || 8 * i < edge : 8 * i + 8 > edge && (i < 2 || skew[1])) words[kRun][i] = first[i];
     }
+  }
+  template <int kRun>
+  __device__ uint32_t shifted(int i) const {
+    const auto word = [&](int j) { return j % 2 ? words[kRun][j / 2].y : words[kRun][j / 2].x; };
+    const bool later = skew[kRun] & 4;
+    return __funnelshift_r(later ? word(i + 1) : word(i), later ? word(i + 2) : word(i + 1), 8 * skew[kRun]);
   }
   template <class Cursor, class Layout>
   __device__ void start(Cursor from, const Layout& layout) {
@@ -100,7 +106,7 @@ struct ShiftingReader {
       UnitReader<Unit> units;
       units.start(from, layout);
       const uint4 all = units.finish();
-      words[0][0] = all.x, words[0][1] = all.y, words[0][2] = all.z, words[0][3] = all.w, skew[0] = 0, split = 16;
+      words[0][0] = {all.x, all.y}, words[0][1] = {all.z, all.w}, skew[0] = 0, split = 16;
       return;
     }
     split = min(from.left, 16);
@@ -112,12 +118,12 @@ struct ShiftingReader {
   __device__ uint4 finish() const {
     uint32_t out[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) out[i] = __funnelshift_r(words[0][i], words[0][i + 1], 8 * skew[0]);
+    for (int i = 0; i < 4; ++i) out[i] = shifted<0>(i);
     if (split < 16) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t second = __funnelshift_lc(0, ~0u, 8 * max(split - 4 * i, 0));
-        out[i] = (out[i] & ~second) | (__funnelshift_r(words[1][i], words[1][i + 1], 8 * skew[1]) & second);
+        out[i] = (out[i] & ~second) | (shifted<1>(i) & second);
       }
     }
     return {out[0], out[1], out[2], out[3]};
@@ -150,13 +156,15 @@ __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layou
   }
 }
 
-// `bits` is the OR of every pointer and run length. Tactic 1 halves each thread's share.
+// `bits` is the OR of every pointer and run length. A thread takes four chunks, or two if it has to shift them; tactic 1 is
+// the other way round.
 template <class Layout>
 void copy_runs(Layout layout, uintptr_t bits, cudaStream_t stream, int tactic = 0) {
   const auto start = [&](auto reader) {
     using Reader = decltype(reader);
-    const int64_t blocks = layout.plan(4096 * (tactic ? 2 : 4));
-    enqueue(tactic ? copy_kernel<Reader, 2, Layout> : copy_kernel<Reader, 4, Layout>, {blocks, 256}, stream, layout);
+    const bool two = (bits % 4 != 0) != (tactic == 1);
+    const int64_t blocks = layout.plan(4096 * (two ? 2 : 4));
+    enqueue(two ? copy_kernel<Reader, 2, Layout> : copy_kernel<Reader, 4, Layout>, {blocks, 256}, stream, layout);
   };
   bits % 16 == 0  ? start(AlignedReader{})
   : bits % 4 == 0 ? start(UnitReader<uint32_t>{})

@@ -5,7 +5,9 @@
 #include "common/blas.cuh"
 #include "common/pointwise.cuh"
 #include "common/product.cuh"
+#include "common/quantize.cuh"
 #if PIPELINE_HOPPER
+#include "common/few_rows.cuh"
 #include "common/hopper_gemm.cuh"
 #endif
 
@@ -102,6 +104,18 @@ void gemm(const P& p, int tactic, const Blas& blas, void* workspace, cudaStream_
   }
 #endif
   gemm_with_blas(p, tactic, blas, workspace, stream, tf32);
+}
+
+// The same for an 8-bit product whose `a` and its scales are still to be made from the rows `x`, of `depth` values.
+template <class P>
+void quantize_and_gemm(const typename P::Out* x, int64_t depth, const P& p, int tactic, const Blas& blas,
+                       void* workspace, cudaStream_t stream) {
+#if PIPELINE_HOPPER
+  if (tactic == 0 && depth == p.k && few_rows::run(x, p, stream)) return;
+#endif
+  quantize_rows(Unquantized<typename P::Out>{x, 1, p.m, depth}, const_cast<typename P::In*>(p.a),
+                const_cast<float*>(p.a_scales), p.m, p.k, stream);
+  gemm(p, tactic, blas, workspace, stream);
 }
 
 }  // namespace pipeline

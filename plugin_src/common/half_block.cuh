@@ -45,12 +45,17 @@ struct HalfBlock {
             scales, operands[2].as<float>()};
   }
 
-  // Runs the product that has the tactics from `first` on, and returns where the next one's start.
+  // The tactic of the product that has those from `first` on.
+  template <class P>
+  int tactic_of(const P& p, int first) const {
+    const int tile = call.tactic - first;
+    return tile >= 0 && tile < hopper_tiles(p) ? 2 + tile : tactic;
+  }
+  // Runs that product, and returns where the next one's tactics start.
   template <class P>
   int multiply(const P& p, int first, void* scratch) const {
-    const int tiles = hopper_tiles(p), tile = call.tactic - first;
-    gemm(p, tile >= 0 && tile < tiles ? 2 + tile : tactic, call.created<Blas>(), scratch, call.stream);
-    return first + tiles;
+    gemm(p, tactic_of(p, first), call.created<Blas>(), scratch, call.stream);
+    return first + hopper_tiles(p);
   }
 
   void normalize(E* to, float* scales) const {

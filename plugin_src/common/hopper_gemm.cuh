@@ -1,9 +1,10 @@
 // out = activation(a * b^T * scales + bias) + residual, on Hopper. a is [M, K], b is [N, K] and out is [M, N].
 //
-// A persistent kernel: one thread feeds a ring of 128-byte-deep tiles by TMA, and warpgroups consume it with
-// wgmma. Either two take tiles in turn, so that one's epilogue hides behind the other's product, or two or three share
-// each tile, which finishes sooner when a block has only one. Results leave through shared memory and TMA. Deep
-// products are bound by the tensor cores, shallow ones by memory, and small ones by latency.
+// A persistent kernel: producers feed a ring of 128-byte-deep tiles by TMA, and warpgroups consume it with
+// wgmma. A team of warpgroups shares each tile. Two teams take tiles in turn, so that one's epilogue hides behind the
+// other's product; a single team finishes sooner when a block has only one tile. Results leave through shared memory
+// and TMA. Deep products are bound by the tensor cores, shallow ones by memory or the epilogue, and small ones by
+// latency.
 #pragma once
 
 #include <cmath>
@@ -13,17 +14,18 @@
 
 namespace pipeline::hopper {
 
-template <int kSlabs_, int kN_, bool kShared_, int kGroups_ = 2>
+template <int kSlabs_, int kN_, int kSharers_, int kTeams_>
 struct Tile {
   static constexpr int kSlabs = kSlabs_;  // of 64 rows, for each warpgroup
-  static constexpr int kN = kN_, kGroups = kGroups_;
-  static constexpr bool kShared = kShared_;
-  static constexpr int kRows = 64 * kSlabs, kM = kShared ? kGroups * kRows : kRows;
+  static constexpr int kN = kN_, kSharers = kSharers_, kTeams = kTeams_, kGroups = kSharers * kTeams;
+  static constexpr int kRows = 64 * kSlabs, kM = kSharers * kRows;
 };
 
-template <class Tile, class Out>
+template <class Tile, class P>
 struct Storage {
-  static constexpr int kStageBytes = (Tile::kM + Tile::kN) * 128;
+  using Out = typename P::Out;
+  static constexpr int kBlockScales = P::kBlocked ? Tile::kM : 4, kProducers = P::kBlocked ? 3 : 2;
+  static constexpr int kStageBytes = (Tile::kM + Tile::kN) * 128 + 4 * kBlockScales;
   static constexpr int kOutBytes = Tile::kRows * Tile::kN * sizeof(Out);
   static constexpr int kOutWidth = swizzle_width(Tile::kN * sizeof(Out));
   static constexpr int kStages =
@@ -33,7 +35,7 @@ struct Storage {
     uint8_t a[Tile::kM * 128], b[Tile::kN * 128];
   } stages[kStages];
   uint8_t out[Tile::kGroups][kOutBytes];
-  float bias[Tile::kGroups][Tile::kN], scale[Tile::kGroups][Tile::kN];
+  float block_scales[kStages][kBlockScales], bias[Tile::kGroups][Tile::kN], scale[Tile::kGroups][Tile::kN];
   Barrier full[kStages], empty[kStages], residual[Tile::kGroups];
 };
 
@@ -54,28 +56,28 @@ struct Schedule {
   }
 };
 
-template <class Tile, class In, class Store>
-__device__ void produce(Store& shared, const CUtensorMap& a, const CUtensorMap& b, const Schedule& schedule,
-                        bool constant_b, bool stacked_a, bool stacked_b) {
-  constexpr int kDepth = 128 / sizeof(In);
-  // Weights need not wait for the kernel before.
-  const int early = constant_b ? min(schedule.steps, Store::kStages) : 0;
-  for (int step = 0; step < early; ++step) {
-    shared.full[step].arrive_and_expect_tx(Store::kStageBytes);
-    load_box(b, shared.full[step], shared.stages[step].b, step * kDepth, schedule.place(blockIdx.x).column * Tile::kN);
-  }
-  wait_for_inputs();
+// Starting a copy takes a thread longer than a narrow tile's product does, so a, b and a's scales each have their own.
+template <class Tile, class P, class Store>
+__device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const Schedule& schedule, int role) {
+  constexpr int kDepth = 128 / sizeof(typename P::In);
+  if (role != 1 || !p.constant_b) wait_for_inputs();
   Ring<Store::kStages> ring;
   for (int tile = blockIdx.x; tile < schedule.tiles; tile += gridDim.x) {
-    const auto [matrix, row, column] = schedule.place(tile);
+    const auto place = schedule.place(tile);
+    const int row = role == 1 ? place.column * Tile::kN : place.row * Tile::kM;
+    const int matrix = (role == 1 ? p.stacked_b : p.stacked_a) ? place.matrix : 0;
+    const int bytes = role == 2 ? 4 * min(Tile::kM, int(p.scale_pitch()) - row) : 128 * (role ? Tile::kN : Tile::kM);
     for (int step = 0; step < schedule.steps; ++step, ring.next()) {
       Barrier& full = shared.full[ring.stage];
-      if (tile != blockIdx.x || step >= early) {
-        shared.empty[ring.stage].wait(ring.phase ^ 1);
-        full.arrive_and_expect_tx(Store::kStageBytes);
-        load_box(b, full, shared.stages[ring.stage].b, step * kDepth, column * Tile::kN, stacked_b ? matrix : 0);
+      shared.empty[ring.stage].wait(ring.phase ^ 1);
+      full.arrive_and_expect_tx(bytes);
+      if (P::kBlocked && role == 2) {
+        cute::SM90_BULK_COPY_G2S::copy(p.a_scales + step * p.scale_pitch() + row, reinterpret_cast<uint64_t*>(&full),
+                                       shared.block_scales[ring.stage], bytes);
+      } else {
+        load_box(map, full, role ? shared.stages[ring.stage].b : shared.stages[ring.stage].a, step * kDepth, row,
+                 matrix);
       }
-      load_box(a, full, shared.stages[ring.stage].a, step * kDepth, row * Tile::kM, stacked_a ? matrix : 0);
     }
   }
 }
@@ -85,20 +87,19 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
                         const Schedule& schedule, int group) {
   using Mma = Wgmma<typename P::In, Tile::kN>;
   using Out = typename P::Out;
-  constexpr int kTurn = 1, kOwn = 3, kTurns = Tile::kShared ? 1 : 2, kWidth = Store::kOutWidth;
+  constexpr int kTurn = 1, kOwn = 3, kTeams = Tile::kTeams, kWidth = Store::kOutWidth;
   constexpr int kBoxes = Tile::kN * sizeof(Out) / kWidth, kBoxColumns = kWidth / sizeof(Out);
   constexpr int kColumnsEach = ceil_div(Tile::kN, 128);
   const int thread = threadIdx.x % 128, lane = thread % 32;
   const int first_row = thread / 32 * 16 + lane / 4, first_column = lane % 4 * 2;
-  const int row_offset = Tile::kShared ? group * Tile::kRows : 0;
+  const int team = kTeams > 1 ? group / Tile::kSharers : 0, row_offset = (group - team * Tile::kSharers) * Tile::kRows;
   uint8_t* staged = shared.out[group];
   Ring<Store::kStages> ring;
   int residual_phase = 0;
-  if (!Tile::kShared) ring.skip(group * schedule.steps);
+  if (kTeams > 1) ring.skip(team * schedule.steps);
   wait_for_inputs();
 
-  for (int tile = blockIdx.x + (Tile::kShared ? 0 : group * gridDim.x); tile < schedule.tiles;
-       tile += kTurns * gridDim.x) {
+  for (int tile = blockIdx.x + team * gridDim.x; tile < schedule.tiles; tile += kTeams * gridDim.x) {
     const auto place = schedule.place(tile);
     const int row = place.row * Tile::kM + row_offset, column = place.column * Tile::kN;
     if (P::kResidual && thread == 0) {
@@ -128,14 +129,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
 
     typename Mma::Sum sums[Tile::kSlabs][Tile::kN / 2];
     float totals[Tile::kN / 2] = {};
-    // With scales by block, each step's sums are scaled and added up here, while the other warpgroup multiplies.
-    const auto block_scales = [&](int step) {
-      const float* scales = p.a_scales + min(step, schedule.steps - 1) * p.m;
-      return Vec<float, 2>{scales[min(row + first_row, int(p.m) - 1)], scales[min(row + first_row + 8, int(p.m) - 1)]};
-    };
-    Vec<float, 2> current, coming;
-    if constexpr (P::kBlocked) current = block_scales(0), coming = block_scales(1);
-    if (!Tile::kShared && tile != blockIdx.x) sync_threads(kTurn + group, 256);
+    if (kTeams > 1 && tile != blockIdx.x) sync_threads(kTurn + team, 128 * Tile::kGroups);
     int previous = 0;
     for (int step = 0; step < schedule.steps; ++step, previous = ring.stage, ring.next()) {
       const uint64_t a = tile_descriptor(shared.stages[ring.stage].a + row_offset * 128);
@@ -151,10 +145,12 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       }
       cute::warpgroup_commit_batch();
       if constexpr (P::kBlocked) {
-        const auto scales = current;
-        current = coming, coming = block_scales(step + 2);
+        // Each step's sums are scaled and added up here, while the other warpgroups multiply.
+        const float* staged_scales = shared.block_scales[ring.stage] + row_offset + first_row;
+        float scales[] = {staged_scales[0], staged_scales[8]};
         cute::warpgroup_wait<0>();
-        pin(sums);
+        pin(sums), pin(scales);
+        __syncwarp();
         if (lane == 0) shared.empty[ring.stage].arrive();
 #pragma unroll
         for (int i = 0; i < Tile::kN / 2; ++i) totals[i] += scales[i / 2 % 2] * as_float(sums[0][i]);
@@ -163,8 +159,8 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
         if (step > 0 && lane == 0) shared.empty[previous].arrive();
       }
     }
-    if (!Tile::kShared) {
-      if (tile + gridDim.x < schedule.tiles) signal_threads(kTurn + 1 - group, 256);
+    if (kTeams > 1) {
+      if (tile + gridDim.x < schedule.tiles) signal_threads(kTurn + 1 - team, 128 * Tile::kGroups);
       ring.skip(schedule.steps);
     }
 #pragma unroll
@@ -184,8 +180,10 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
 
     // Row i is the thread's upper or lower one in slab i / 2.
     const auto staged_pair = [&](int i, int j) {
-      return reinterpret_cast<Out*>(staged + (i / 2 * 64 + i % 2 * 8) * kWidth +
-                                    swizzled<kWidth, Tile::kRows>(first_row, (8 * j + first_column) * sizeof(Out)));
+      const int byte = 8 * j * sizeof(Out);  // what the swizzle leaves alone stays a constant, which saves registers
+      return reinterpret_cast<Out*>(
+          staged + (i / 2 * 64 + i % 2 * 8) * kWidth + byte % 16 +
+          swizzled<kWidth, Tile::kRows>(first_row, byte / 16 * 16 + first_column * sizeof(Out)));
     };
     __half2 activated[2 * Tile::kSlabs][Tile::kN / 8];
 #pragma unroll
@@ -220,7 +218,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
         for (const __half2 pair : activated[i]) block.add(pair);
         const float scale = block.finish();
         const int own = row + i / 2 * 64 + i % 2 * 8 + first_row;
-        if (lane % 4 == 0 && own < p.m) p.out_scales[place.column * p.m + own] = scale;
+        if (lane % 4 == 0 && own < p.m) p.out_scales[place.column * p.scale_pitch() + own] = scale;
 #pragma unroll
         for (int j = 0; j < Tile::kN / 8; j += 2) {
           const uint32_t four = block.quantize(activated[i][j], activated[i][j + 1]);
@@ -247,12 +245,12 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
                 const __grid_constant__ CUtensorMap out, const __grid_constant__ CUtensorMap residual,
                 const __grid_constant__ P p, const __grid_constant__ Schedule schedule) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Store = Storage<Tile, typename P::Out>;
+  using Store = Storage<Tile, P>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Store& shared = *reinterpret_cast<Store*>(memory);
   if (threadIdx.x < Store::kStages) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(Tile::kShared ? 4 * Tile::kGroups : 4);
+    shared.full[threadIdx.x].init(Store::kProducers);
+    shared.empty[threadIdx.x].init(4 * Tile::kSharers);
     if (threadIdx.x < Tile::kGroups) shared.residual[threadIdx.x].init(1);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
@@ -262,7 +260,8 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
   const int group = warpgroup_index();
   if (group == 0) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kGroups == 2 ? 40 : 32>();
-    if (threadIdx.x == 0) produce<Tile, typename P::In>(shared, a, b, schedule, p.constant_b, p.stacked_a, p.stacked_b);
+    const int role = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (threadIdx.x % 32 == 0 && role < Store::kProducers) produce<Tile>(shared, role ? b : a, p, schedule, role);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Tile::kGroups == 2 ? 232 : 160>();
     consume<Tile>(shared, out, residual, p, schedule, group - 1);
@@ -272,7 +271,7 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
 
 template <class Tile, class P>
 void run(const P& p, cudaStream_t stream) {
-  using Store = Storage<Tile, typename P::Out>;
+  using Store = Storage<Tile, P>;
   static_assert(Store::kStages >= Tile::kGroups && sizeof(Store) <= kHopperShared);
   const int64_t rows = ceil_div(p.m, Tile::kM), columns = ceil_div(p.n, Tile::kN);
   const int64_t tiles = p.matrices * rows * columns, panel = columns <= 24 ? columns : 12;
@@ -288,15 +287,15 @@ void run(const P& p, cudaStream_t stream) {
           result(P::kResidual ? p.residual : p.out), p, schedule);
 }
 
-// An estimate, in clock cycles, that ranks the tiles for a product.
+// An estimate, in clock cycles, that ranks the tiles for a product. Its numbers are fitted to Swin's products.
 template <class Tile, class P>
 double cost(const P& p) {
   const double tiles = double(p.matrices) * ceil_div(p.m, Tile::kM) * ceil_div(p.n, Tile::kN);
   const double rounds = std::ceil(tiles / sm_count()), steps = ceil_div(p.k * sizeof(*p.a), 128);
-  const double loads = 2.6 * (std::min<int64_t>(Tile::kM, p.m) + Tile::kN);
-  const double product = steps * std::max({Tile::kM * Tile::kN / 32., loads, P::kBlocked ? 150. + 5 * Tile::kN : 200.});
-  const double epilogue = 500 + Tile::kRows * Tile::kN * (P::kGelu ? 0.16 : 0.07);
-  if (Tile::kShared) return rounds * (product + 0.7 * Tile::kGroups * epilogue);
+  const double loads = (0.5 + 1.8 * std::min(tiles / sm_count(), 1.)) * (std::min<int64_t>(Tile::kM, p.m) + Tile::kN);
+  const double product = steps * std::max({Tile::kM * Tile::kN / 32., loads, P::kBlocked ? 2.8 * Tile::kN : 80.});
+  const double epilogue = (930 + Tile::kRows * Tile::kN * (P::kGelu ? 0.21 : 0.048)) * Tile::kSharers;
+  if (Tile::kTeams == 1) return rounds * (product + epilogue);
   return product + epilogue + (rounds - 1) * std::max(product, (product + epilogue) / 2);
 }
 
@@ -313,13 +312,13 @@ struct Choice {
   }
 };
 
-using AnyTile = Choice<Tile<2, 128, false>, Tile<2, 96, false>, Tile<1, 96, false>, Tile<1, 64, false>,
-                       Tile<1, 32, false>, Tile<1, 256, true>, Tile<1, 192, true>, Tile<1, 128, true>,
-                       Tile<1, 96, true>, Tile<1, 128, true, 3>, Tile<1, 96, true, 3>>;
-using BlockedTile = Choice<Tile<1, 192, true>, Tile<1, 128, true>, Tile<1, 96, true>, Tile<1, 128, true, 3>,
-                           Tile<1, 96, true, 3>, Tile<1, 64, false>, Tile<1, 32, false>>;
+using AnyTile = Choice<Tile<2, 128, 1, 2>, Tile<2, 96, 1, 2>, Tile<1, 96, 1, 2>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>,
+                       Tile<1, 256, 2, 1>, Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>,
+                       Tile<1, 128, 3, 1>, Tile<1, 96, 3, 1>>;
+using BlockedTile = Choice<Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>, Tile<1, 128, 3, 1>,
+                           Tile<1, 96, 3, 1>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>>;
 using QuantizingTile =
-    Choice<Tile<2, kBlock, false>, Tile<1, kBlock, false>, Tile<1, kBlock, true>, Tile<1, kBlock, true, 3>>;
+    Choice<Tile<2, kBlock, 1, 2>, Tile<1, kBlock, 1, 2>, Tile<1, kBlock, 2, 1>, Tile<1, kBlock, 3, 1>>;
 template <class P>
 using Tiles = std::conditional_t<P::kBlocked, BlockedTile, std::conditional_t<P::kQuantizes, QuantizingTile, AnyTile>>;
 

@@ -27,14 +27,15 @@ struct Product {
   const Real* bias = nullptr;
   const Out* residual = nullptr;
   bool constant_b = false;
-  const float* a_scales = nullptr;  // one for each row of a, or none; [blocks, m] if kBlocked
+  const float* a_scales = nullptr;  // one for each row of a, or none; [blocks, scale_pitch] if kBlocked
   const float* b_scales = nullptr;
-  float* out_scales = nullptr;  // [blocks, m], if kQuantizes
+  float* out_scales = nullptr;  // [blocks, scale_pitch], if kQuantizes
   float alpha = 1;
   int64_t matrices = 1;
   bool stacked_a = false, stacked_b = false;  // or else one matrix serves all
 
   int64_t b_rows() const { return kScaled ? round_up(n, 16) : n; }
+  __host__ __device__ int64_t scale_pitch() const { return round_up(m, 4); }
   __device__ float row_scale(int64_t matrix, int64_t row) const {
     return a_scales && !kBlocked ? a_scales[(stacked_a ? matrix * m : 0) + row] : 1.f;
   }

@@ -161,7 +161,13 @@ struct WindowAttention {
         const auto kernel = window_attention_kernel<WindowAttention, true>;
         const int64_t room = resident_blocks(kernel, 32 * kWarps, 2 * sizeof(Buffer)) / heads;
         const int64_t each = ceil_div(windows.count, std::max<int64_t>(room, 1));
-        return enqueue(kernel, {ceil_div(windows.count, each) * heads, 32 * kWarps, 2 * sizeof(Buffer)}, stream, *this);
+        const int64_t blocks = ceil_div(windows.count, each) * heads;
+        // Blocks that start early would crowd onto the few multiprocessors that the product before leaves free. Asking
+        // for more shared memory than they need spreads them out.
+        const size_t share =
+            device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / (ceil_div(blocks, sm_count()) + 1);
+        const size_t shared = compute_major() >= 9 && blocks <= 3 * sm_count() ? share - 1024 : 0;
+        return enqueue(kernel, {blocks, 32 * kWarps, std::max(shared, 2 * sizeof(Buffer))}, stream, *this);
       }
     }
     enqueue(window_attention_kernel<WindowAttention, false>,

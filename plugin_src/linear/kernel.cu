@@ -4,7 +4,6 @@
 // In 8 bits, x goes through the workspace with a scale for each row. The LayerNorm quantises as it writes.
 #include "common/gemm.cuh"
 #include "common/layer_norm.cuh"
-#include "common/quantize.cuh"
 
 template <class E = Q>
 struct Plan {
@@ -34,7 +33,8 @@ struct Plan {
                                                  p.m,           call.attrs.epsilon, {call.attrs.width / 2}};
       norm.run(quantized, scales, call.stream);
     } else if constexpr (sizeof(E) == 1) {
-      quantize_rows(Unquantized<T>{in[0].as<T>(), 1, p.m, in[0].dim(-1)}, quantized, scales, p.m, p.k, call.stream);
+      return quantize_and_gemm(in[0].as<T>(), in[0].dim(-1), p, call.tactic, call.created<Blas>(), scratch,
+                               call.stream);
     }
     gemm(p, call.tactic, call.created<Blas>(), scratch, call.stream, kTf32);
   }

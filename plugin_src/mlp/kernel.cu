@@ -26,13 +26,14 @@ struct Plan : HalfBlock<Q> {
     return layer<kWithResidual | kFeatures>(1, hidden, hidden_scales, to, kChannels, kHidden, residual);
   }
 
-  explicit Plan(const Call& call) : HalfBlock(call, call.inputs[0].rows() >= kChannels * kChannels / 20) {
+  explicit Plan(const Call& call) : HalfBlock(call, call.inputs[0].rows() >= kChannels * kChannels / 10) {
     normed = reinterpret_cast<E*>(spare = workspace.take<T>(rows * kChannels));
     if (whole) return;
     blocks = kScaled && hopper_tiles(fc2<kPlain>(x, out), tactic);
     hidden = workspace.take<E>(rows * kHidden);
     if (kScaled)
-      row_scales = workspace.take<float>(rows), hidden_scales = workspace.take<float>(rows * kHidden / kBlock);
+      row_scales = workspace.take<float>(rows),
+      hidden_scales = workspace.take<float>(round_up(rows, 4) * kHidden / kBlock);
     if (blocks) return;
     wide = workspace.take<T>(kScaled * rows * kHidden);
     scratch = workspace.take<char>(

@@ -50,7 +50,7 @@ void launch(const Call& call) {
   const int axis = call.attrs.axis;
   Parts all{x.as<uint8_t>(), x.count(0, axis), x.count(axis) * x.element_size()};
   // With a multiple of 128 rows, every part's share of a group starts on a cache line.
-  all.group_rows = std::min(all.outer, 128 * ceil_div(16 << 10, all.row_bytes));
+  all.group_rows = std::min(all.outer, 128 * ceil_div(4 << 10, all.row_bytes));
   uintptr_t bits = uintptr_t(x.data);
   int64_t offset = 0;
   for (int i = 0; i < kParts; ++i) {

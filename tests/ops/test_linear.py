@@ -35,6 +35,7 @@ def test_agrees_with_pytorch(form, precision, epilogue, rows, depth, features, b
     rows=st.sampled_from([9, 130, 777]), depth=st.sampled_from([13, 96, 1024]), features=st.sampled_from([7, 96, 1000])
 )
 @example(rows=many(9000, 300), depth=200, features=384)
+@example(rows=50, depth=800, features=70)  # few enough rows for one launch
 def test_in_8_bits(form, precision, epilogue, rows, depth, features):
     x, weight = noise((rows, depth), "fp16"), noise((features, depth), "fp16", scale=depth**-0.5)
     bias, residual = noise((features,), "fp16"), [noise((rows, features), "fp16", 1)] * (epilogue == "residual")

@@ -31,4 +31,4 @@ def test_pytorchs_table_of_c_functions_describes_a_tensor_alike():
     dlpack._exchange(torch.Tensor).describe(x, tensor := dlpack._Tensor())
     fast, plain = dlpack._view(x, tensor), dlpack.view(x.__dlpack__())
     assert (fast.pointer, fast.dtype, fast.shape, fast.strides) == (plain.pointer, "float16", (6, 3), [1, 6])
-    assert dlpack.on_gpu(x, None, None) is None and dlpack.on_gpu(x.numpy(), None, None) is None
+    assert dlpack.on_gpu(x, None) is None and dlpack.on_gpu(x.numpy(), None) is None

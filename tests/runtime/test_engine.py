@@ -15,7 +15,8 @@ import pipeline
 from pipeline.backends.selection import cannot_run
 from pipeline.runtime.engine import UnverifiedWarning
 from pipeline.runtime.gpu import get_gpu, ok, result_pool
-from tests.harness import cli, error_of, needs_rtx, noise, one_op
+from pipeline.stages.build import start_engine
+from tests.harness import cli, dynamic, error_of, needs_rtx, noise, one_op
 from tests.swin import small_swin
 
 pytestmark = pytest.mark.gpu
@@ -84,6 +85,21 @@ def test_cuda_arrays_in_give_cuda_arrays_out(engine):
             np.testing.assert_array_equal(tensor.cpu(), result.numpy())
 
 
+def test_inputs_at_recurring_and_new_addresses_on_two_streams(engine):
+    batches = [images(4, seed) for seed in range(5)]
+    expected, on_gpu = [engine(image=x)["logits"] for x in batches], [torch.from_numpy(x).cuda() for x in batches]
+    room, size = torch.empty(8, batches[0].size + 64, device="cuda"), batches[0].size
+    places = [room[i, i % 4 // 3 :][:size].view(batches[0].shape) for i in range(8)]  # two of them out of line
+    streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for call in range(80):
+        with torch.cuda.stream(streams[call % 2]):
+            results.append(engine(image=places[call % 8].copy_(on_gpu[call % 5]))["logits"])
+            places[call % 8].fill_(np.nan)
+    for call, result in enumerate(results):
+        np.testing.assert_array_equal(result.numpy(), expected[call % 5])
+
+
 def test_non_contiguous_inputs(engine):
     x = images(4)
     expected = engine(image=x[::2].copy())["logits"]
@@ -135,20 +151,36 @@ def test_the_profile_times_each_op_under_its_name(built):
 
 
 @pytest.mark.large
-def test_changing_shapes_leaks_no_memory(engine):
-    batches = [torch.from_numpy(images(batch)).cuda() for batch in range(1, 10)]
+def test_100_000_calls_from_four_threads_are_right_and_leak_nothing(built):
+    engine, arrays = pipeline.load(built[0]), [images(batch) for batch in range(1, 10)]
+    tensors, expected = [torch.from_numpy(x).cuda() for x in arrays], [engine(image=x)["logits"] for x in arrays]
+    assert all(error_of(found, built[1](x)) < 5e-3 for found, x in zip(expected, arrays, strict=True))
 
-    def held_after(calls):
+    def work(calls, thread):
         for call in range(calls):
-            engine(image=batches[call * 4 % 9])
-        torch.cuda.synchronize()
-        pool = ok(
-            cu.cuMemPoolGetAttribute(result_pool(engine.gpu), cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)
-        )
-        return int(pool), torch.cuda.mem_get_info()[0], int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+            which = (call * 4 + thread) % 9
+            found = engine(image=tensors[which])["logits"].numpy() if thread else engine(image=arrays[which])["logits"]
+            assert np.array_equal(found, expected[which])
 
-    (pool, free, host), (later_pool, later_free, later_host) = held_after(500), held_after(10_000)
-    assert later_pool <= pool and later_free >= free - (2 << 20) and later_host <= host + (2 << 20)
+    def held_after(calls, threads):
+        list(threads.map(work, [calls // 4] * 4, range(4)))
+        torch.cuda.synchronize()
+        used = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+        pool = int(ok(cu.cuMemPoolGetAttribute(result_pool(engine.gpu), used)))
+        return pool, torch.cuda.mem_get_info()[0], int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    with ThreadPoolExecutor(4) as threads:
+        (pool, free, host), later = held_after(2000, threads), held_after(100_000, threads)
+    assert later[0] <= pool and later[1] >= free - (2 << 20) and later[2] <= host + (4 << 20)
+
+
+def test_running_out_of_memory_is_a_clear_error_and_the_engine_goes_on(tmp_path):
+    column, row = noise((4, 1)), noise((1, 4))
+    model = one_op("add", [column, row], shapes={"x0": ["n", 1], "x1": [1, "n"]}, extra=dynamic(n=(1, 4, 2_000_000)))
+    engine = start_engine(pipeline.compile(model.write(tmp_path, backend="cuda", builder={"tune": False})))
+    with pytest.raises(pipeline.MachineError, match="out of memory"):
+        engine(x0=noise((2_000_000, 1)), x1=noise((1, 2_000_000)))
+    np.testing.assert_array_equal(engine(x0=column, x1=row)["y"], column + row)
 
 
 def test_tactics_are_timed_at_min_opt_and_max(built):
