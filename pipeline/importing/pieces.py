@@ -91,15 +91,21 @@ def _check_gelu(scaled: Any, root: Any, one: Any, half: Any, **_: Any) -> str | 
     return None if fits else f"its constants are not {wanted:.7g}, 1 and 0.5"
 
 
+def _kinds_before(node: ir.Node, distance: int) -> set[str]:
+    nodes = {node}
+    for _ in range(distance):
+        nodes = {far for near in nodes for far in near.predecessors()}
+    return {far.op_type for far in nodes}
+
+
 def _anchors(graph: ir.Graph) -> dict[ir.Node, str]:
     """The nodes that may be the heart of a pattern."""
     found = {}
     for node in graph:
         if node.op_type == "Erf":
             found[node] = "gelu"
-        elif node.op_type == "Sqrt":
-            before = [far.op_type for near in node.predecessors() for far in near.predecessors()]
-            found |= {node: "layer_norm"} if "ReduceMean" in before else {}
+        elif node.op_type == "Sqrt" and "Sub" in _kinds_before(node, 4) and "ReduceMean" in _kinds_before(node, 2):
+            found[node] = "layer_norm"
     return found
 
 

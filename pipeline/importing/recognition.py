@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from pipeline.config.domain import Misfit
 from pipeline.graph.network import NearMiss
 from pipeline.importing import layers, windows
 from pipeline.importing.attention import window_attention
@@ -25,5 +26,5 @@ def recognize(graph: Graph) -> None:
         for step in graph.each(*kinds):
             try:
                 rule(graph, step)
-            except Unlike as unlike:
+            except (Unlike, Misfit) as unlike:
                 graph.near_misses.append(NearMiss(pattern, step.name, str(unlike)))

@@ -142,8 +142,9 @@ class Graph:
         return upstream(self.outputs.values(), lambda tensor: tensor.known)
 
     def each(self, *kinds: str) -> Iterator[Step]:
-        """The steps of these kinds, except those that are replaced meanwhile."""
-        return (step for step in self.steps() if step.kind in kinds and step in step.x.users)
+        """The steps of these kinds that work on data, except those that are replaced meanwhile."""
+        steps = [step for step in self.steps() if step.kind in kinds and step.result.depends == Depends.DATA]
+        return (step for step in steps if step in step.x.users)
 
     def same(self, left: Shape, right: Shape) -> bool:
         return len(left) == len(right) and all(map(self.domain.same, left, right))

@@ -22,6 +22,7 @@ from pipeline.specs import Spec
 SMALL = 1024
 """A constant of up to this many elements is kept in memory. A larger one is read or computed when it is needed."""
 MAX_FOLDED = 2**31
+MAX_CHECKED = 2**20
 MAX_MISFITS = 20
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _NO_OPS = ("Slice", "Concat", "Expand", "Tile")  # when the shape stays as it is
@@ -151,9 +152,22 @@ class Tracer:
         step.outputs = [Tensor(spec, depends, step) for spec in specs]
         for spec in specs:
             require(all((self.fit.values(size) >= 0).all() for size in spec.shape), f"{kind} would give {spec}")
+        if kind == "Gather" and step.inputs[1].depends == Depends.DIMS:
+            self._check_indices(step)
         if kind == "DequantizeLinear" and (pair := paired(step)):
             return [pair]
         return self._folded(step) if depends < Depends.DATA else step.outputs
+
+    def _check_indices(self, step: Step) -> None:
+        """A sequence can outgrow its table of positions, and TensorRT would then read zeros."""
+        indices, length = step.inputs[1], step.x.shape[step.attrs.get("axis", 0)]
+        for case in self.fit.cases(["max"]):
+            rows, count = concrete([length, volume(indices.shape)], case.dims)
+            if 0 < count <= MAX_CHECKED:
+                found = value_of(indices, case.dims)
+                at = ", ".join(f"{name} = {value}" for name, value in case.dims.items())
+                message = f"Gather reads rows {found.min()} to {found.max()} of {rows} when {at}; narrow the dims"
+                require(-rows <= found.min() and found.max() < rows, message)
 
     def _changes_nothing(self, step: Step, result: Spec) -> bool:
         if step.kind == "Pad":

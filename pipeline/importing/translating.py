@@ -20,7 +20,7 @@ from pipeline.errors import Problem
 from pipeline.graph.choices import Choices
 from pipeline.graph.network import WEIGHT, Node
 from pipeline.graph.precision import original
-from pipeline.importing.native import OnnxNode, QuantizeDequantize, node_class
+from pipeline.importing.native import PRODUCTS, OnnxNode, QuantizeDequantize, node_class
 from pipeline.importing.opsets import schema_of
 from pipeline.importing.quantized import PAIR, quantized_steps
 from pipeline.importing.single import built_in
@@ -191,7 +191,7 @@ def _positional(graph: Graph) -> set[Step]:
     """The steps that depend only on the dims, up to the first learned layer. 16 bits cannot count past 2048."""
     found: set[Step] = set()
     for step in graph.steps():
-        plain = step.result.depends == Depends.DIMS and not step.op and step.kind != "Conv"
+        plain = step.result.depends == Depends.DIMS and not (step.kind in PRODUCTS and step.inputs[1].constant)
         if plain and all(tensor.known or tensor.step in found for tensor in step.inputs):
             found.add(step)
     return found
