@@ -14,6 +14,8 @@ from pipeline.graph.precision import float32_reference, raisable, with_precision
 from pipeline.report.progress import progress
 
 Precisions = dict[str, str]
+MAX_MEASUREMENTS = 64
+"""Each is a run of the whole network. With more ops than this, neighbours are measured together."""
 
 
 class Search:
@@ -51,10 +53,12 @@ class Search:
     def _fewest(self, base: Precisions, candidates: Precisions, higher: str, target: float) -> Precisions:
         """`candidates` have the precisions given. Raises the most sensitive of them, on top of `base`."""
         exact = {node.name: "fp32" for node in self.source.nodes if raisable(self.source, node)}
-        sensitivity: dict[str, float] = {}  # the error when that op alone is not float32
-        with progress("measuring sensitivity", len(candidates)) as advance:
-            for name, precision in candidates.items():
-                sensitivity[name] = self.error(exact | {name: precision})
+        sensitivity: dict[str, float] = {}  # the error when that op's group alone is not float32
+        listed, size = list(candidates.items()), math.ceil(len(candidates) / MAX_MEASUREMENTS) or 1
+        groups = [dict(listed[first : first + size]) for first in range(0, len(listed), size)]
+        with progress("measuring sensitivity", len(groups)) as advance:
+            for group in groups:
+                sensitivity |= dict.fromkeys(group, self.error(exact | group))
                 advance()
         order = sorted(candidates, key=lambda name: -sensitivity[name])
 

@@ -1,12 +1,13 @@
 """The commands that help to write a config."""
 
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import Config, Set, app, overrides_of, reporting
+from pipeline.cli.common import Config, Json, Set, app, overrides_of, reporting
 
 
 @app.command()
@@ -23,13 +24,15 @@ def init(
 
 
 @app.command()
-def explain(config: Config, assignments: Set = None) -> None:
+def explain(config: Config, assignments: Set = None, as_json: Json = False) -> None:
     """List each op with its shape, precision and implementation, what was fused, and what nearly was."""
     from pipeline.report.terminal import print_table
     from pipeline.stages.explain import explain
 
-    with reporting():
-        for table in explain(config, overrides_of(assignments)):
+    with reporting(as_json) as emit:
+        tables = explain(config, overrides_of(assignments))
+        emit({"tables": [asdict(table) for table in tables]})
+        for table in tables:
             print_table(table)
 
 

@@ -56,8 +56,11 @@ class Domain:
         if isinstance(size, int):
             return np.array([size])
         if size not in self._values:
-            with np.errstate(all="ignore"):
-                self._values[size] = evaluate(size, self.grid(names(size)))
+            try:
+                with np.errstate(all="ignore"):
+                    self._values[size] = evaluate(size, self.grid(names(size)))
+            except OverflowError:
+                raise Misfit(f"the size {size} does not fit in 64 bits") from None
         return self._values[size]
 
     def same(self, left: Size, right: Size) -> bool:

@@ -48,14 +48,17 @@ class Range(Model):
         return self
 
 
+Dims = Annotated[dict[Identifier, Range], Field(max_length=64)]
+
+
 class Names(Model):
     """What expressions can refer to."""
 
     params: dict[Identifier, Any] = {}
     """Constants for expressions. One may refer to those before it."""
-    dims: dict[Identifier, Range] = {}
+    dims: Dims = {}
     """Named sizes: a number, or `{min, opt, max}` with an optional `multiple_of`."""
-    profiles: tuple[dict[Identifier, Range], ...] = ()
+    profiles: Annotated[tuple[Dims, ...], Field(max_length=32)] = ()
     """Optimisation profiles. Each replaces some of `dims`."""
 
     @model_validator(mode="after")

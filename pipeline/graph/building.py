@@ -118,11 +118,15 @@ class _Builder:
             results = op.results(specs, self.domain, len(outputs))
         except ValueError as error:
             raise Misfit(str(error), "attrs") from None
+        except OverflowError:
+            raise Misfit("a size does not fit in 64 bits", "attrs") from None
         message = f"{op.op} has {len(results)} results here, but {len(outputs)} are named; list them under `outputs`"
         require(len(results) == len(outputs), message, "outputs")
         require(all(spec.rank <= MAX_RANK for spec in results), f"a tensor has at most {MAX_RANK} axes", "attrs")
         precision, impl, pinned = choices.of(flat.name, flat.entry, flat.inherited)
         precision = op.precision_for(specs, precision, pinned=flat.entry.precision is not None)
+        if any(name in self.tensors for name in outputs):  # already reported, and the first definition stands
+            return None
         self.tensors |= zip(outputs, results, strict=True)
         return Node(flat.name, op, operands, outputs, precision, impl, flat.where, pinned, covers=(flat.name,))
 

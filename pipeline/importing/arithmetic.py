@@ -9,11 +9,13 @@ import numpy as np
 import onnx
 
 from pipeline.config.domain import Domain, Misfit
-from pipeline.dims import Size, arithmetic, concrete
+from pipeline.dims import Dim, Size, arithmetic, concrete, names
 from pipeline.importing.steps import Step, Tensor, upstream
 from pipeline.ops.emitter import OPSET
-from pipeline.ops.inference import Operand, dtype_name, make_node, type_proto
+from pipeline.ops.inference import Operand, dtype_name, formula, make_node, type_proto
 from pipeline.specs import Spec
+
+LONG_FORMULA = 120
 
 
 def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
@@ -144,6 +146,18 @@ def small_points(fit: Domain, dims: set[str]) -> Iterator[dict[str, int]]:
                 yield point
 
 
+def simplified(size: Size, fit: Domain) -> Size:
+    """Nested divisions, as padding to whole windows makes, often come to one within the dims' ranges.
+
+    A short formula stays, as products of sizes divide exactly only while their factors are spelled alike.
+    """
+    if isinstance(size, int) or len(str(size)) < LONG_FORMULA:
+        return size
+    dims = names(size)
+    found = formula(fit.values(size), map(Dim.named, dims) if len(dims) == 1 else (), fit.grid(dims))
+    return size if found is None or len(str(found)) >= len(str(size)) else found
+
+
 def least(left: Size, right: Size, fit: Domain) -> Size:
     gap = fit.values(left - right)
     return left if (gap <= 0).all() else right if (gap >= 0).all() else arithmetic("min", left, right)
@@ -172,7 +186,8 @@ def on_sizes(step: Step, fit: Domain) -> list[np.ndarray] | None:
             return bool(holds[0]) if holds.all() or not holds.any() else None
         if kind in ("Min", "Max"):
             return (least if kind == "Min" else most)(left, right, fit)
-        if (fit.values(left) < 0).any() or (fit.values(right) <= 0).any():
+        floors = kind == "Mod" and not step.attrs.get("fmod")
+        if ((fit.values(left) < 0).any() and not floors) or (fit.values(right) <= 0).any():
             return None
         return left // right if kind == "Div" else left % right
 

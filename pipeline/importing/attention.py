@@ -15,6 +15,8 @@ from pipeline.ops.linear import Linear
 from pipeline.ops.window_attention import MASKED, WindowAttention
 from pipeline.ops.window_partition import WindowPartition
 
+MAX_BIAS = 1000
+
 
 @dataclass
 class _Traced:
@@ -90,7 +92,7 @@ def _table(op: WindowAttention, scores: _Traced, shape: Shape, fit: Domain) -> n
     table = None
     for dims in small_points(fit, set(fit.profiles[0]) if varying else names(*op.padded)):
         added, mask = _added(scores, shape, dims), _shift_mask(op, dims)
-        expect(np.isfinite(added).all(), "its bias or mask is not finite")
+        expect((np.abs(added) < MAX_BIAS).all(), f"its mask is not Swin's, which adds {MASKED:g}")
         if table is None:
             table = np.zeros((side * side, op.heads), np.float32)
             table[rows] = (added[0] - mask[0]).transpose(1, 2, 0)
@@ -178,6 +180,8 @@ def window_attention(graph: Graph, softmax: Step) -> None:
         geometry = {key: getattr(partition, key) for key in ("input_resolution", "shift_size", "pad")}
     op = WindowAttention.model_validate({"window_size": size, "heads": heads, "scale": scale, **geometry})
     table = _table(op, scores, shape, fit)
+    if not (partition or table.any()):  # plain attention, over a number of tokens that happens to be a square
+        return
     operands = {
         "x": q.source if together else _one_linear(graph, layers),
         op.weights[0]: derived(table.shape, lambda: table) if scores.terms else None,

@@ -135,6 +135,15 @@ def chosen_outputs(file: File, config: Config, problems: list[Problem]) -> dict[
     return chosen
 
 
+def frozen_batch_in(value: ir.Value, spec: Spec, domain: Domain) -> str | None:
+    """Says so if the file declares an output to have the dynamic batch, but its nodes give a fixed one."""
+    declared = _size(value.shape[0], "", 1) if value.shape else 0
+    dynamic = isinstance(declared, Dim) and str(declared) in domain.profiles[0]
+    if not (dynamic and spec.rank and isinstance(spec.shape[0], int)) or declared in spec.shape:
+        return None
+    return f"the output '{value.name}' is declared to start with {declared}, but the nodes make it {spec}"
+
+
 def output_spec(value: ir.Value, spec: Spec, config: Config, problems: list[Problem]) -> Spec:
     """A floating output has the file's type, unless the config gives another."""
     declared = _DTYPES.get(value.dtype or 0)

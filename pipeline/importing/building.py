@@ -6,11 +6,11 @@ from dataclasses import replace
 from pipeline.config.domain import Domain
 from pipeline.config.load import Config
 from pipeline.dtypes import widened
-from pipeline.errors import ConfigError, InputError, Problem
+from pipeline.errors import ConfigError, InputError, Problem, Problems
 from pipeline.graph.network import Network, Origin
 from pipeline.graph.weights import Weights
 from pipeline.importing.arithmetic import value_of
-from pipeline.importing.boundary import chosen_outputs, output_spec, settled_inputs
+from pipeline.importing.boundary import chosen_outputs, frozen_batch_in, output_spec, settled_inputs
 from pipeline.importing.pieces import join_pieces
 from pipeline.importing.reading import read_model
 from pipeline.importing.recognition import recognize
@@ -48,7 +48,7 @@ def _literal(config: Config) -> Network:
 
 def _import(config: Config) -> tuple[Config, Network]:
     settings, domain = config.settings, Domain(config.profiles)
-    problems: list[Problem] = []
+    problems = Problems()
     custom = custom_ops(config, OPS, problems)
     file = read_model(config.file(settings.onnx or "", "onnx"), custom)
     declared, wanted = settled_inputs(file, config, domain, problems), list(chosen_outputs(file, config, problems))
@@ -70,6 +70,9 @@ def _import(config: Config) -> tuple[Config, Network]:
     if lost := [name for name in wanted if values[name] not in tracer.tensors and values[name].const_value is None]:
         raise InputError(f"in {file.path}, no node makes the output '{lost[0]}'")
     results = {name: tensor for name in wanted if (tensor := tracer.tensor(values[name]))}
+    for name, result in results.items():
+        if frozen := frozen_batch_in(values[name], result.spec, domain):
+            raise InputError(f"in {file.path.name}, {frozen}{SIZE_HINT}")
 
     graph = Graph(sources, results, domain)
     if settings.builder.recognize:

@@ -4,10 +4,9 @@ Protobuf parses only whole messages, and would hold the weights twice. So they a
 """
 
 import functools
-import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -23,7 +22,18 @@ _PATH = (
 _VARINT, _SIZED, _FIXED = 0, 2, {1: 8, 5: 4}
 
 
-def _varint(data: mmap.mmap, at: int, end: int) -> tuple[int, int]:
+class _Bytes:
+    """Slices of a file. A memory map would count the pages around each slice as resident."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+
+    def __getitem__(self, span: slice) -> bytes:
+        self.file.seek(span.start)
+        return self.file.read(span.stop - span.start)
+
+
+def _varint(data: _Bytes, at: int, end: int) -> tuple[int, int]:
     """Its value, and where it ends."""
     value = 0
     for count, byte in enumerate(data[at : min(at + 10, end)]):
@@ -33,7 +43,7 @@ def _varint(data: mmap.mmap, at: int, end: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def _fields(data: _Bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's tag, and where it starts, where its content starts, and where it ends."""
     while (start := at) < end:
         tag, content = _varint(data, at, end)
@@ -47,7 +57,7 @@ def _fields(data: mmap.mmap, at: int, end: int) -> Iterator[tuple[int, int, int,
         yield tag, start, content, at
 
 
-def _parse(data: mmap.mmap, span: tuple[int, int], message: Any, number: int) -> list[tuple[int, int]]:
+def _parse(data: _Bytes, span: tuple[int, int], message: Any, number: int) -> list[tuple[int, int]]:
     """Fills `message`, but for the field `number`. Returns the spans of that field's contents."""
     kept, spans = bytearray(), []
     for tag, start, content, end in _fields(data, *span):
@@ -61,8 +71,7 @@ def _parse(data: mmap.mmap, span: tuple[int, int], message: Any, number: int) ->
 
 def _read(path: Path, header: onnx.TensorProto, start: int, end: int) -> ir.TensorProtocol:
     with path.open("rb") as file:
-        file.seek(start)
-        whole = onnx.TensorProto(dims=header.dims, data_type=header.data_type, raw_data=file.read(end - start))
+        whole = onnx.TensorProto(dims=header.dims, data_type=header.data_type, raw_data=_Bytes(file)[start:end])
     return ir.serde.deserialize_tensor(whole)
 
 
@@ -70,10 +79,9 @@ def load_lazily(path: Path) -> tuple[onnx.ModelProto, dict[str, Callable[[], ir.
     """The model, and by name what reads each weight that was left out. Raises DecodeError."""
     model = onnx.ModelProto()
     readers: dict[str, Callable[[], ir.TensorProtocol]] = {}
-    if not path.stat().st_size:
-        raise DecodeError
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for graph in _parse(data, (0, len(data)), model, _PATH[0]):
+    with path.open("rb") as file:
+        data = _Bytes(file)
+        for graph in _parse(data, (0, path.stat().st_size), model, _PATH[0]):
             for span in _parse(data, graph, model.graph, _PATH[1]):
                 tensor = model.graph.initializer.add()
                 for start, end in _parse(data, span, tensor, _PATH[2])[-1:]:

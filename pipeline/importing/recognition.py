@@ -26,5 +26,5 @@ def recognize(graph: Graph) -> None:
         for step in graph.each(*kinds):
             try:
                 rule(graph, step)
-            except (Unlike, Misfit) as unlike:
+            except (Unlike, Misfit, ValueError) as unlike:  # the last is from a size whose formula grows too long
                 graph.near_misses.append(NearMiss(pattern, step.name, str(unlike)))

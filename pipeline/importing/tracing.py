@@ -9,14 +9,15 @@ import onnx_ir as ir
 
 from pipeline.config.domain import Domain, Misfit, require
 from pipeline.dims import Dim, Size, concrete, names, volume
+from pipeline.errors import InputError
 from pipeline.importing import opsets, shapes
-from pipeline.importing.arithmetic import compute, on_sizes, value_of
+from pipeline.importing.arithmetic import compute, on_sizes, simplified, value_of
 from pipeline.importing.foreign import foreign_op
 from pipeline.importing.quantized import paired
 from pipeline.importing.reading import STANDARD, File, array_of
 from pipeline.importing.steps import Depends, Step, Tensor, Unsupported, supported, upstream
 from pipeline.ops.custom import CustomOp
-from pipeline.ops.inference import Operand, dtype_name, formula, infer, probe_points
+from pipeline.ops.inference import Operand, columns_of, dtype_name, formula, infer, probe_points
 from pipeline.specs import Spec
 
 SMALL = 1024
@@ -41,7 +42,8 @@ class Tracer:
         self.file, self.fit, self.custom = file, domain, custom
         self.tensors: dict[ir.Value, Tensor | None] = {}
         """None for the result of a node with a mistake, or after one."""
-        self.misfits: list[tuple[ir.Node, Misfit]] = []
+        self.misfits: list[tuple[ir.Node, Exception]] = []
+        self._plain = functools.lru_cache(None, typed=True)(functools.partial(simplified, fit=domain))
         self._inferred: dict[str, list[Spec]] = {}
 
     def tensor(self, value: ir.Value) -> Tensor | None:
@@ -75,7 +77,9 @@ class Tracer:
                     results = self._node(node, operands, count)
                     supported(len(results) >= count, f"{node.op_type} has no output {count}")
                     self.tensors |= zip(node.outputs, results, strict=False)
-            except Misfit as misfit:
+            except InputError:
+                raise
+            except (Misfit, ValueError, OverflowError) as misfit:  # the others are from sizes that grow too large
                 self.misfits += [(node, misfit)] * (len(self.misfits) < MAX_MISFITS)
 
     def _node(self, node: ir.Node, operands: list[Tensor | None], used: int) -> Sequence[Tensor | None]:
@@ -143,7 +147,7 @@ class Tracer:
             return [step.x]
         if kind == "Concat":
             step.operands = [part for part in step.inputs if volume(part.shape) != 0] or step.inputs[:1]
-        specs = self._results(step, count)
+        specs = [spec.shaped(*map(self._plain, spec.shape)) for spec in self._results(step, count)]
         if kind in shapes.RESHAPES:
             step.kind, step.operands, step.attrs = "Reshape", step.inputs[:1], {}
         if self._changes_nothing(step, specs[0]):
@@ -217,7 +221,8 @@ class Tracer:
         if step.result.constant:
             return [known(value_of(tensor), tensor.spec.dtype) for tensor in step.outputs]
         if all(tensor.values is not None for tensor in step.inputs) and (found := on_sizes(step, self.fit)):
-            return [known(array, tensor.spec.dtype) for array, tensor in zip(found, step.outputs, strict=True)]
+            plain = np.vectorize(self._plain, [object])
+            return [known(plain(array), tensor.spec.dtype) for array, tensor in zip(found, step.outputs, strict=True)]
         if (
             step.kind == "Cast"
             and step.x.spec.floating
@@ -237,7 +242,7 @@ class Tracer:
         ]
         points = probe_points(names(*sources), self.fit)
         lengths = np.array([value_of(tensor, point).ravel() for point in points], np.int64).T
-        found = [formula(column, sources, points) for column in lengths]
+        found = [formula(column, sources, columns_of(points)) for column in lengths]
         if None in found:
             return tensor
         return known(np.array(found, object).reshape(concrete(tensor.shape, {})), tensor.spec.dtype)

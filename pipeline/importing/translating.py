@@ -56,7 +56,7 @@ class Translator:
         for step in self.graph.steps():
             try:
                 self._step(step)
-            except Misfit as misfit:
+            except (Misfit, ValueError) as misfit:
                 self.problems.append(Problem(self.config.at("onnx"), str(misfit), step.name))
                 return
         self._name_outputs()

@@ -97,6 +97,10 @@ def probe_points(dims: set[str], fit: Domain) -> list[dict[str, int]]:
     return [{name: int(column[row]) for name, column in grid.items()} for row in rows]
 
 
+def columns_of(points: Sequence[Mapping[str, int]]) -> dict[str, np.ndarray]:
+    return {name: np.array([point[name] for point in points]) for name in points[0]}
+
+
 def infer(
     schema: Any, attrs: Mapping[str, Any], operands: Sequence[Operand | None], count: int, fit: Domain
 ) -> list[Spec]:
@@ -123,7 +127,10 @@ def infer(
     results = []
     for probes in zip(*map(at, points), strict=True):
         require(len({spec.rank for spec in probes}) == 1, f"the rank of {schema.name}'s result varies", "op")
-        shape = [formula(axis, _candidates(given), points) for axis in np.array([spec.shape for spec in probes]).T]
+        shape = [
+            formula(axis, _candidates(given), columns_of(points))
+            for axis in np.array([spec.shape for spec in probes]).T
+        ]
         require(
             None not in shape, f"cannot tell how {schema.name}'s result depends on the dynamic dims; fix them", "op"
         )
@@ -131,12 +138,11 @@ def infer(
     return results
 
 
-def formula(lengths: np.ndarray, sizes: Iterable[Size], points: Sequence[Mapping[str, int]]) -> Size | None:
+def formula(lengths: np.ndarray, sizes: Iterable[Size], points: Mapping[str, np.ndarray]) -> Size | None:
     """`(a * size + b) // c`, for one of `sizes`, that gives these lengths at the points."""
     if (lengths == lengths[0]).all():
         return int(lengths[0])
-    columns = {name: np.array([point[name] for point in points]) for name in points[0]}
-    candidates = [(size, evaluate(size, columns)) for size in dict.fromkeys(sizes) if names(size)]
+    candidates = [(size, evaluate(size, points)) for size in dict.fromkeys(sizes) if names(size)]
     for divisor, (size, values) in itertools.product(range(1, 65), candidates):
         slope = np.ptp(lengths) / max(np.ptp(values), 1)
         for scale in dict.fromkeys([round(slope * divisor), 1]):

@@ -9,7 +9,7 @@ from typing import Any
 from pipeline.checks.calibration import needs
 from pipeline.checks.samples import Samples
 from pipeline.config.load import Config, load_config
-from pipeline.errors import ConfigError, InputError, Problem
+from pipeline.errors import ConfigError, InputError, Problem, Problems
 from pipeline.graph.building import build_network
 from pipeline.graph.lowering import architecture_conflicts, conflicts, lower
 from pipeline.graph.network import Network
@@ -40,7 +40,7 @@ class Validated:
 
 def validate(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Validated:
     """Raises a ConfigError that lists every mistake."""
-    problems: list[Problem] = []
+    problems = Problems()
     config = load_config(Path(path), overrides or {}, problems)
     if config.settings.onnx is None:
         network = build_network(config, problems)

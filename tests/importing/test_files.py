@@ -82,6 +82,11 @@ def test_external_data_stays_in_the_models_folder(tmp_path, way):
     ("body", "message"),
     [
         ("[bad] i = NonZero(x) y = Cast<to = 1>(i)", "depends on data"),
+        (
+            """s = Shape<end = 1>(x) n = Squeeze(s) z = Constant<value_int = 0>() k = Constant<value_int = 1>()
+            r = Range(z, n, k) [bad] y = Gather<axis = 1>(x, r)""",
+            "reads rows 0 to 4 of 4 when batch = 5",
+        ),
         ("[bad] y = RandomNormalLike(x)", "random"),
         ("[bad] y = Frobnicate(x)", "ONNX has no op Frobnicate"),
         ("[bad] y = Relu(nothing)", "no node makes the tensor 'nothing'"),
@@ -174,6 +179,28 @@ def test_init_finds_a_batch_that_is_frozen_inside(tmp_path):
     done = command("init", from_text(tmp_path, text), "--out", tmp_path)
     assert "froze the batch size at 2 inside the model" in done.output
     assert yaml.safe_load((tmp_path / "model.yaml").read_text())["dims"] == {"batch": 2}
+
+
+def test_a_frozen_reshape_that_would_mix_the_samples_is_refused(tmp_path):
+    text = "g (float[batch, 4] x) => (float[batch, 4] y) { s = Constant<value_ints = [1, -1]>() y = Reshape(x, s) }"
+    assert "declared to start with batch, but the nodes make it [1, batch * 4]" in refusal(
+        config_for(from_text(tmp_path, text))
+    )
+
+
+def test_external_data_past_four_gigabytes(tmp_path):
+    config = config_for(path := mlp(tmp_path))
+    model = onnx.load(path)
+    weight = model.graph.initializer[0]
+    expected = onnx.numpy_helper.to_array(weight).T
+    with (tmp_path / "w.bin").open("wb") as file:
+        file.seek(2**32)
+        file.write(weight.raw_data)
+    onnx.external_data_helper.set_external_data(weight, "w.bin", 2**32, len(weight.raw_data))
+    weight.ClearField("raw_data")
+    path.write_bytes(model.SerializeToString())
+    network = pipeline.validate(config).network
+    assert np.array_equal(network.read_weight(network.nodes[0].inputs["weight"]), expected)
 
 
 def test_init_overwrites_nothing(tmp_path, monkeypatch):
