@@ -1,25 +1,38 @@
 """The guides, run as they are written."""
 
+import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
+import typer
 
 import pipeline
+from pipeline.cli import app
 from scripts import op_reference
-from tests.harness import ROOT, cli
+from tests.harness import ROOT
+
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
+# These take minutes or the network. .ci/run runs the make commands, and tests/test_wheel.py tries the package.
+ELSEWHERE = r"make |pip |python -m benchmarks|.*\b(configs|build)/swin"
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [line for line in lines if line and not re.match(ELSEWHERE, line)]
+
+
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
     return tmp_path
 
 
@@ -28,13 +41,38 @@ def test_the_op_reference_is_current():
 
 
 @pytest.mark.parametrize("where", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_the_guide_to_custom_ops(folder, where):
-    for language, suffix in (("yaml", "yaml"), ("cuda", "cu"), ("python", "py")):
-        (folder / f"clamp.{suffix}").write_text(blocks("docs/custom-ops.md", language)[0])
-    for line in "".join(blocks("docs/custom-ops.md", "sh")).splitlines():
-        done = cli(*shlex.split(line)[1:], cwd=folder)
-        assert done.returncode == 0, done.stderr
-    assert ("verified: gpu" if where == "gpu" else "verified: ") in done.stdout and "verified: no" not in done.stdout
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_a_pages_commands_run_in_order(folder, page, where):
+    if page == "docs/custom-ops.md":
+        for language, suffix in (("yaml", "yaml"), ("cuda", "cu"), ("python", "py")):
+            (folder / f"clamp.{suffix}").write_text(blocks(page, language)[0])
+    program = (
+        f'trt-pipeline() {{ PYTHONPATH={shlex.quote(str(ROOT))} {shlex.quote(sys.executable)} -m pipeline "$@"; }}'
+    )
+    for line in commands(page):
+        done = subprocess.run(["bash", "-c", f"{program}; {line}"], cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
+    verdicts = {json.loads(path.read_text())["verified"] for path in folder.glob("build/**/manifest.json")}
+    assert verdicts and verdicts <= ({"gpu"} if where == "gpu" else {"gpu", "simulated"})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_what_a_page_mentions_exists(page):
+    """In running text too: commands and their options, make's targets, configs, and links with their anchors."""
+    text = (ROOT / page).read_text()
+    for words, rest in re.findall(r"(?:^|`)trt-pipeline ((?:export )?[a-z][a-z-]*)([^`\n]*)", text, re.M):
+        command = typer.main.get_command(app)
+        for word in words.split():
+            command = command.commands[word]
+        assert set(re.findall(r"--[a-z-]+", rest)) <= {name for one in command.params for name in one.opts}, words
+    targets = re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split()
+    assert set(re.findall(r"(?:^|`)make ([a-z]+)", text, re.M)) <= set(targets)
+    assert all((ROOT / path).exists() for path in re.findall(r"\bconfigs/[\w/]+\.\w+", text))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
 
 
 def test_the_configs_in_the_manual_are_valid(folder):
@@ -42,12 +80,6 @@ def test_the_configs_in_the_manual_are_valid(folder):
     for text, ops in ((first, 2), (first + profiles, 2), (with_blocks, 7)):
         (folder / "example.yaml").write_text(text)
         assert len(pipeline.validate(folder / "example.yaml").network.nodes) == ops
-
-
-def test_the_command_in_the_guide_to_precision(folder):
-    (line,) = blocks("docs/precision.md", "sh")
-    done = cli(*shlex.split(line)[1:], "--set", "backend=cuda", cwd=folder)
-    assert done.returncode == 0 and "Precisions side by side" in done.stdout
 
 
 @pytest.mark.gpu
