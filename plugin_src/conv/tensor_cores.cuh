@@ -8,11 +8,15 @@
 // from L2 straight to registers; a warp owns 32 output channels. On Hopper the product runs behind the gathers, and a
 // cluster of blocks can split K when there are too few pixels to fill the GPU. Bound by the bandwidth of L1 and shared
 // memory.
+//
+// On a small map, the launch that makes the NHWC input costs as much as a third of the product. There, a block can read
+// the NCHW input itself, and keep the channels that it needs in shared memory: a slab.
 #pragma once
 
 #include <cooperative_groups.h>
 
 #include "common/mma.cuh"
+#include "common/transpose.cuh"
 #if PIPELINE_HOPPER
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include "common/hopper.cuh"
@@ -23,7 +27,41 @@ struct Depth {
   int padded_channels, segment_channels, segments;  // segments in one group
   int chunks, steps;                                // in one segment
   Div32 block_chunks, slices, groups, splits;
+
+  // The most chunks of a pixel that one split reads in one segment.
+  int slab_chunks(int taps) const {
+    const int span = taps * block_chunks.value, share = 8 * ceil_div(segments * steps, int(splits.value));
+    const bool whole_blocks = segments * chunks == share * splits.value && share % span == 0;
+    return std::min<int>((ceil_div(share, span) + !whole_blocks) * block_chunks.value, segment_channels / 8);
+  }
 };
+
+// Copies `pitch` chunks of channels, from `channel` on, out of NCHW images into NHWC. An image's area is a multiple
+// of 4.
+__device__ inline void fill_slab(Vec<T, 8>* slab, Div32 pitch, const Geometry& g, const T* x, int images, int channel) {
+  const uint32_t area = g.height * g.width;
+  for (int image = 0; image < images; ++image, x += int64_t(g.channels) * area, slab += (area + 1) * pitch.value) {
+#pragma unroll 2
+    for (uint32_t i = threadIdx.x; i < area / 4 * pitch.value; i += 256) {
+      const auto [quad, chunk] = pitch.divide(i);
+      Vec<T, 4> rows[8];
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
+        const int from = channel + 8 * chunk + c;
+        reinterpret_cast<uint2&>(rows[c]) =
+            from < g.channels ? reinterpret_cast<const uint2*>(x + int64_t(from) * area)[quad] : uint2{};
+      }
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        Vec<T, 8> pixel;
+#pragma unroll
+        for (int c = 0; c < 8; ++c) pixel[c] = rows[c][e];
+        slab[(4 * quad + e) * pitch.value + chunk] = pixel;
+      }
+    }
+    for (uint32_t i = threadIdx.x; i < pitch.value; i += 256) slab[area * pitch.value + i] = {};
+  }
+}
 
 // The blocks that split K form a cluster. Each adds up a share of the outputs, from sums that the others send it.
 struct Splits {
@@ -53,24 +91,33 @@ struct Splits {
   }
 };
 
-template <int kTiles_>
+template <int kTiles_, bool kSlab_ = false>
 struct ConvTile {
+  static constexpr bool kSlab = kSlab_;
   static constexpr int kTiles = kTiles_;  // of 8 pixels, for each warp
   static constexpr int kPixels = 8 * kTiles * (8 / kWarpsDown), kOutputs = 32 * kWarpsDown;
   static constexpr int kPasses = ceil_div(kPixels, 32), kOutPitch = kPixels + (kPixels % 16 ? 0 : 8);
 
   // With splits, sums arrive while a block may still be sampling, so they cannot reuse its memory.
   __host__ __device__ static int sampling_bytes(int taps) { return kPixels * (256 + (kDeformable ? 24 : 4) * taps); }
-  static size_t shared_bytes(int taps, int splits) {
-    return splits > 1 ? sampling_bytes(taps) + 4 * kOutputs * kOutPitch
-                      : std::max(sampling_bytes(taps), 4 * kOutputs * kOutPitch);
+  __host__ __device__ static int slab_offset(int taps, int splits) {
+    const int sampling = sampling_bytes(taps), sums = 4 * kOutputs * kOutPitch;
+    return splits > 1 ? sampling + sums : sampling > sums ? sampling : sums;
+  }
+  static int64_t slab_bytes(const Geometry& g, const Depth& d) {
+    const int64_t plane = g.plane.value, straddled = ceil_div(kPixels, plane) + (plane % kPixels != 0);
+    const int64_t images = std::min(g.pixels / plane, straddled);
+    return kSlab ? images * (g.height * g.width + 1) * 16 * d.slab_chunks(g.taps.value) : 0;
+  }
+  static size_t shared_bytes(const Geometry& g, const Depth& d) {
+    return slab_offset(g.taps.value, d.splits.value) + slab_bytes(g, d);
   }
 };
 
 template <class Tile>
 __global__ void __launch_bounds__(256)
     tensor_core_kernel(const __grid_constant__ Geometry g, const __grid_constant__ Depth d, const T* x,
-                       const uint4* filter) {
+                       const uint4* filter, Div32 pixel_chunks) {
   using Pair = pipeline::Pair<T>;
   constexpr int kPixels = Tile::kPixels, kCorners = Geometry::kCorners;
   extern __shared__ __align__(1024) uint8_t memory[];
@@ -85,8 +132,8 @@ __global__ void __launch_bounds__(256)
   const int first_output = warp % kWarpsDown * 32, first_pixel = warp / kWarpsDown * 8 * Tile::kTiles;
   const int64_t origin = int64_t(tile) * kPixels, first_image = g.plane.quotient(origin);
   const int total_steps = d.segments * d.steps;
-  const uint32_t area = g.height * g.width, pixel_chunks = d.padded_channels / 8;
-  x += first_image * (area + 1) * d.padded_channels;
+  const uint32_t area = g.height * g.width;
+  x += first_image * (Tile::kSlab ? int64_t(area) * g.channels : int64_t(area + 1) * d.padded_channels);
   filter += ((int64_t(group) * d.slices.value + slice) * kWarpsDown + warp % kWarpsDown) * total_steps * 256 + lane;
 
   const int begin = d.splits.quotient(split * total_steps), end = d.splits.quotient((split + 1) * total_steps);
@@ -176,6 +223,15 @@ __global__ void __launch_bounds__(256)
     const int segment = done / d.steps, first = done % d.steps, last = min(d.steps, first + end - done);
     const int channel = (group * d.segments + segment) * d.segment_channels;
     fetch_weights(even, done);
+    const T* source = x + channel;
+    if constexpr (Tile::kSlab) {
+      auto* slab = reinterpret_cast<Vec<T, 8>*>(memory + Tile::slab_offset(g.taps.value, splits.count));
+      const int skipped = g.taps.quotient(d.block_chunks.quotient(8 * first)) * d.block_chunks.value;
+      const int images = g.plane.quotient(min(origin + kPixels, g.pixels) - 1) - first_image + 1;
+      wait_for_inputs();
+      fill_slab(slab, pixel_chunks, g, x, images, channel + 8 * skipped);
+      source = reinterpret_cast<const T*>(slab - skipped);
+    }
     if (const int owner = channel / (g.channels / g.deformable_groups); owner != tabulated) {
       tabulated = owner;
 #pragma unroll 3
@@ -186,24 +242,25 @@ __global__ void __launch_bounds__(256)
         Vec<uint32_t, kCorners> place;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
-          place[c] =
-              (image * (area + 1) + (s.inside >> c & 1 ? (s.y + c / 2) * g.width + s.x + c % 2 : area)) * pixel_chunks;
+          place[c] = (image * (area + 1) + (s.inside >> c & 1 ? (s.y + c / 2) * g.width + s.x + c % 2 : area)) *
+                     pixel_chunks.value;
         }
         places[i] = place;
         if constexpr (kDeformable)
           blends[i] = convert<T>(Vec<float, 4>{s.weights[0], s.weights[1], s.weights[2], s.weights[3]});
       }
-      __syncthreads();
     }
-    wait_for_inputs();  // the offsets were ready before the kernel that makes x let this one start
-    gather(x + channel, first);
+    __syncthreads();
+    // The offsets were ready before the kernel that makes x let this one start.
+    if constexpr (!Tile::kSlab) wait_for_inputs();
+    gather(source, first);
     deposit(done % 2);
-    if (first + 1 < last) gather(x + channel, first + 1);
+    if (first + 1 < last) gather(source, first + 1);
     finish();
     const auto advance = [&](int step, const Weights& now, Weights& next) {
       multiply(now, done % 2);
       if (step + 1 < last) fetch_weights(next, done + 1), deposit((done + 1) % 2);
-      if (step + 2 < last) gather(x + channel, step + 2);
+      if (step + 2 < last) gather(source, step + 2);
       finish(), ++done;
     };
     for (int step = first; step < last; step += 2) {
@@ -259,51 +316,60 @@ __global__ void __launch_bounds__(256)
 }
 
 // A tactic is a tile and, from sm_90 on, a number of splits: 1, 2, 4 or 8.
-template <int... kTiles>
+template <class... Tile>
 struct ConvTiles {
-  static constexpr int kCount = sizeof...(kTiles);
+  static constexpr int kCount = sizeof...(Tile);
   static int tactics() { return compute_major() == 9 && PIPELINE_HOPPER ? 4 * kCount : kCount; }
 
-  template <class Tile>
+  template <class One>
   static int64_t blocks(const Geometry& g, const Depth& d) {
-    return ceil_div(g.pixels, Tile::kPixels) * g.groups * d.slices.value * d.splits.value;
+    return ceil_div(g.pixels, One::kPixels) * g.groups * d.slices.value * d.splits.value;
   }
   // An estimate in clock cycles.
-  template <class Tile>
-  static double cost(const Geometry& g, const Depth& d) {
+  template <class One>
+  static double cost(const Geometry& g, const Depth& d, const T* x) {
     const int steps = d.segments * d.steps, splits = d.splits.value;
-    if (Tile::shared_bytes(g.taps.value, d.splits.value) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) ||
-        splits > steps)
+    if (One::shared_bytes(g, d) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) || splits > steps ||
+        (One::kSlab && !(aligned(4, g.height * g.width) && aligned(8, x))))
       return kNever;
-    const int waves = ceil_div(blocks<Tile>(g, d), splits > 2 ? sm_count() * 7 / 8 : sm_count());
-    const double step = 300 + 50 * kWarpsDown + Tile::kPixels * (3 + 2 * Geometry::kCorners);
-    return waves *
-           (ceil_div(steps, splits) * step + 3000 + Tile::kPixels * (30 + 4 * kWarpsDown) + (splits > 1) * 1500);
+    const int waves = ceil_div(blocks<One>(g, d), splits > 2 ? sm_count() * 7 / 8 : sm_count());
+    const double step = 300 + 50 * kWarpsDown + One::kPixels * (3 + 2 * Geometry::kCorners);
+    const double slabs = ceil_div(d.segments, splits) * One::slab_bytes(g, d) / 16;
+    return !One::kSlab * 4000 + waves * (ceil_div(steps, splits) * step + slabs + 3000 +
+                                         One::kPixels * (30 + 4 * kWarpsDown) + (splits > 1) * 1500);
   }
-  template <class Tile>
-  static void start(const Geometry& g, const Depth& d, const T* x, const uint4* filter, cudaStream_t stream) {
-    enqueue(tensor_core_kernel<Tile>,
-            {blocks<Tile>(g, d), 256, Tile::shared_bytes(g.taps.value, d.splits.value), int(d.splits.value)}, stream, g,
-            d, x, filter);
+  template <class One>
+  static void start(const Geometry& g, const Depth& d, const T* x, T* nhwc, const uint4* filter, cudaStream_t stream) {
+    if constexpr (!One::kSlab) {
+      const int64_t area = g.height * g.width;
+      transpose(reinterpret_cast<const uint16_t*>(x), reinterpret_cast<uint16_t*>(nhwc),
+                Transposition::stack(g.pixels / g.plane.value, g.channels, area, area + 1, d.padded_channels), stream);
+    }
+    enqueue(tensor_core_kernel<One>, {blocks<One>(g, d), 256, One::shared_bytes(g, d), int(d.splits.value)}, stream, g,
+            d, One::kSlab ? x : nhwc, filter, Div32(One::kSlab ? d.slab_chunks(g.taps.value) : d.padded_channels / 8));
   }
   // `index` is that of a tactic, or negative for the cheapest.
-  static void run(const Geometry& g, Depth d, const T* x, const uint4* filter, int index, cudaStream_t stream) {
+  static void run(const Geometry& g, Depth d, const T* x, T* nhwc, const uint4* filter, int index,
+                  cudaStream_t stream) {
     std::vector<double> costs;
     for (int splits = 1; costs.size() < tactics(); splits *= 2) {
       d.splits = splits;
-      costs.insert(costs.end(), {cost<ConvTile<kTiles>>(g, d)...});
+      costs.insert(costs.end(), {cost<Tile>(g, d, x)...});
     }
     if (index < 0 || index >= costs.size() || costs[index] == kNever)
       index = std::min_element(costs.begin(), costs.end()) - costs.begin();
-    void (*const starts[])(const Geometry&, const Depth&, const T*, const uint4*,
-                           cudaStream_t) = {start<ConvTile<kTiles>>...};
+    void (*const starts[])(const Geometry&, const Depth&, const T*, T*, const uint4*, cudaStream_t) = {start<Tile>...};
     d.splits = 1 << index / kCount;
-    starts[index % kCount](g, d, x, filter, stream);
+    starts[index % kCount](g, d, x, nhwc, filter, stream);
   }
   static constexpr double kNever = 1e30;
 };
 
-using Tiles =
-    std::conditional_t<kWarpsDown == 8, ConvTiles<2, 4, 5, 6, 8, 10, 12>,
-                       std::conditional_t<kWarpsDown == 4, ConvTiles<1, 2, 4, 6, 8>,
-                                          std::conditional_t<kWarpsDown == 2, ConvTiles<1, 2, 4>, ConvTiles<1, 2>>>>;
+// Two tiles with a slab, and the rest without.
+template <int kSmall, int kLarge, int... kTiles>
+using TilesOf = ConvTiles<ConvTile<kTiles>..., ConvTile<kSmall, true>, ConvTile<kLarge, true>>;
+
+using Tiles = std::conditional_t<kWarpsDown == 8, TilesOf<2, 5, 2, 4, 5, 6, 8, 10, 12>,
+                                 std::conditional_t<kWarpsDown == 4, TilesOf<1, 2, 1, 2, 4, 6, 8>,
+                                                    std::conditional_t<kWarpsDown == 2, TilesOf<1, 2, 1, 2, 4>,
+                                                                       ConvTiles<ConvTile<1>, ConvTile<2>>>>>;

@@ -65,6 +65,17 @@ def test_other_widths_and_large_kernels(form, outputs, kernel):
 
 
 @forms
+@pytest.mark.parametrize("op", ["deformable_conv", "conv2d"])
+@pytest.mark.parametrize(
+    ("batch", "channels", "sides"),
+    [(1, (512, 300, 1, 1), (8, 10)), (5, (320, 100, 1, 1), (4, 3)), (3, (76, 270, 1, 1), (6, 6))],
+)
+def test_small_maps_with_many_channels(form, op, batch, channels, sides):
+    model, expected = case(op, "fp16", batch, channels, sides, (3, 3), PLAIN)
+    model.check(form, expected)
+
+
+@forms
 @precisions
 def test_coordinates_stay_exact_on_a_wide_map(form, precision):
     model, expected = case("deformable_conv", precision, 1, (8, 8, 1, 1), (3, 2100), (3, 3), PLAIN)
