@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 
 from pipeline.checks.calibration import needs
+from pipeline.config.domain import Domain
+from pipeline.dims import Size, evaluate
 from pipeline.errors import ConfigError, MachineError, Problem
 from pipeline.graph.lowering import IMPLEMENTATIONS, conflicts, lower
 from pipeline.graph.network import Network, Node
+from pipeline.ops.custom import CustomOp
 from pipeline.runtime import editions
 from pipeline.runtime.gpu import Gpu
 
@@ -38,18 +41,33 @@ def cannot_run(backend: str, gpu: Gpu | str) -> str | None:
     return None
 
 
-def tensorrt_takes_plugin(network: Network, node: Node) -> bool:
-    """`IPluginV3` has no bool or uint8 tensors."""
-    return all(network.tensors[name].dtype not in ("bool", "uint8") for name in [*node.inputs.values(), *node.outputs])
+def _peaks_between_corners(size: Size, domain: Domain) -> bool:
+    for profile in (Domain([one]) for one in domain.profiles):
+        if profile.values(size).max() > max(evaluate(size, case.dims) for case in profile.cases()):
+            return True
+    return False
+
+
+def tensorrt_refusal(network: Network, node: Node) -> str | None:
+    """Why standard TensorRT cannot run the node as a plugin, if it cannot."""
+    if any(network.tensors[name].dtype in ("bool", "uint8") for name in [*node.inputs.values(), *node.outputs]):
+        return "TensorRT's plugins cannot have bool or uint8 tensors; use int8, impl: native or backend: cuda"
+    size = node.op.kernel(network.site(node)).workspace if isinstance(node.op, CustomOp) else None
+    if size and _peaks_between_corners(size, network.domain):
+        return (
+            f"TensorRT sizes a workspace at min, opt and max, but {size} is larger between them; "
+            "declare one that grows with the dims, or use backend: cuda"
+        )
+    return None
 
 
 def _barred_plugins(network: Network, backend: str) -> list[tuple[Node, str]]:
     if backend != "tensorrt":
         return []
     return [
-        (node, "TensorRT's plugins cannot have bool or uint8 tensors; use int8, impl: native or backend: cuda")
+        (node, reason)
         for node in network.nodes
-        if not tensorrt_takes_plugin(network, node)
+        if (reason := tensorrt_refusal(network, node))
         and (not node.op.has_native or (node.impl == "plugin" and node.op.kernel(network.site(node))))
     ]
 
@@ -60,7 +78,7 @@ def within_limits(network: Network, backend: str) -> Network:
         raise ConfigError(*(Problem(node.where, reason, node.name) for node, reason in barred))
     if backend != "tensorrt":
         return network
-    nodes = [node if tensorrt_takes_plugin(network, node) else replace(node, impl="native") for node in network.nodes]
+    nodes = [replace(node, impl="native") if tensorrt_refusal(network, node) else node for node in network.nodes]
     return replace(network, nodes=nodes)
 
 

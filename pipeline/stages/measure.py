@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-from pipeline.backends.selection import tensorrt_takes_plugin
+from pipeline.backends.selection import tensorrt_refusal
 from pipeline.checks.metrics import limits_for
 from pipeline.compiler.scratch import scratch_folder
 from pipeline.errors import PipelineError
@@ -43,7 +43,7 @@ def _open_ops(network: Network) -> set[str]:
         if node.impl == "auto"
         and node.op.has_native
         and node.op.kernel(network.site(node))
-        and tensorrt_takes_plugin(network, node)
+        and not tensorrt_refusal(network, node)
     }
 
 

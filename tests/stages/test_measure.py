@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.backends.selection import within_limits
 from pipeline.graph.lowering import lower
 from pipeline.runtime import editions
 from pipeline.stages import compile as compiling
 from pipeline.stages import measure
 from pipeline.stages.build import fingerprint
-from tests.harness import Model, noise, one_op
+from tests.harness import ROOT, Model, noise, one_op
 from tests.swin import small_swin
 
 FAMILIES = {"a": frozenset({"a0", "a1"}), "b": frozenset({"b0"}), "c": frozenset({"c0"})}
@@ -110,6 +111,17 @@ def test_tensorrt_gets_no_plugin_on_bytes(tmp_path):
     assert not measure.families_of(validated.network, True, True)
     with pytest.raises(pipeline.ConfigError, match="cannot have bool or uint8"):
         compiling._compile(pipeline.validate(model.write(tmp_path, impl="plugin")), "tensorrt")
+
+
+def test_tensorrt_gets_no_plugin_whose_workspace_peaks_between_the_corners():
+    def limited(workspace, **keys):
+        keys["custom_ops.pixel_norm.workspace"] = workspace
+        return within_limits(pipeline.validate(ROOT / "configs/custom/pixel_norm.yaml", keys).network, "tensorrt")
+
+    assert limited("n * h").nodes[0].impl == "plugin"
+    assert limited("h % 64", impl="auto").nodes[0].impl == "native"
+    with pytest.raises(pipeline.ConfigError, match="is larger between them"):
+        limited("h % 64")
 
 
 @pytest.mark.gpu
