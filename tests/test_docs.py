@@ -15,6 +15,7 @@ import pipeline
 from pipeline.cli import app
 from scripts import op_reference
 from tests.harness import ROOT
+from tests.importing.models import from_text
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
 # These take minutes or the network. .ci/run runs the make commands, and tests/test_wheel.py tries the package.
@@ -46,6 +47,9 @@ def test_a_pages_commands_run_in_order(folder, page, where):
     if page == "docs/custom-ops.md":
         for language, suffix in (("yaml", "yaml"), ("cuda", "cu"), ("python", "py")):
             (folder / f"clamp.{suffix}").write_text(blocks(page, language)[0])
+    if page == "docs/onnx.md":
+        graph = "g (float[batch, 16] x) => (float[batch, 8] y) { p = MatMul(x, w)  y = Relu(p) }"
+        from_text(folder, graph, {"w": (16, 8)})
     program = (
         f'trt-pipeline() {{ PYTHONPATH={shlex.quote(str(ROOT))} {shlex.quote(sys.executable)} -m pipeline "$@"; }}'
     )

@@ -19,8 +19,12 @@ def triton(
     name: Annotated[str | None, typer.Option(help="The model's name.", show_default="the bundle's")] = None,
     instances: Annotated[int, typer.Option(help="How many copies of the model run on each GPU.")] = 1,
     python: Annotated[
-        bool, typer.Option("--python", help="Use Triton's Python back end for a standard TensorRT bundle too.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Whether a standard TensorRT bundle uses Triton's Python back end.",
+            show_default="if a dim has a multiple_of",
+        ),
+    ] = None,
     assume_independent: Annotated[
         bool, typer.Option("--assume-independent", help="Take it that custom ops treat each sample of a batch alone.")
     ] = False,

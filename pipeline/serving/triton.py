@@ -51,10 +51,13 @@ def export_triton(
     repository: str | Path,
     name: str | None = None,
     instances: int = 1,
-    python: bool = False,
+    python: bool | None = None,
     assume_independent: bool = False,
 ) -> Exported:
-    """`python` serves a standard TensorRT bundle through the Python back end, as the others always are."""
+    """`python` says whether a standard TensorRT bundle goes through the Python back end, as the others always do.
+
+    By default it does if a dim has a `multiple_of`, which Triton's TensorRT back end would not check.
+    """
     bundle, repository = Bundle.open(Path(bundle)), Path(repository)
     bundle.check()
     manifest, batching = bundle.manifest, bundle.manifest["batching"]
@@ -70,6 +73,8 @@ def export_triton(
         message = f"{bundle.path} has not been verified on a GPU; run `trt-pipeline verify` on one before you serve it"
         warnings.warn(message, UnverifiedWarning, stacklevel=2)
 
+    if python is None:
+        python = any(span["multiple_of"] > 1 for profile in manifest["profiles"] for span in profile.values())
     python = python or manifest["backend"] != "tensorrt"
     largest = batching["max_batch_size"]
     if assume_independent:

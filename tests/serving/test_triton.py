@@ -92,6 +92,13 @@ def test_a_tensorrt_bundle_is_a_plan_with_its_plugins(bundle, tmp_path):
     assert "tensorrt-cu13==11.1.0.106" in (again.model / "requirements.txt").read_text()
 
 
+def test_sizes_in_steps_are_served_by_the_back_end_that_checks_them(tmp_path):
+    stepped = softmax(tmp_path, profiles=[{"m": {"min": 2, "opt": 4, "max": 8, "multiple_of": 2}}])
+    source = as_tensorrt(stepped, tmp_path / "stepped")
+    assert "python back end" in cli("export", "triton", source, tmp_path / "a").stdout
+    assert "tensorrt back end" in cli("export", "triton", source, tmp_path / "b", "--no-python").stdout
+
+
 def test_a_missing_adapter_is_compiled_or_explained(bundle, tmp_path, monkeypatch):
     source = as_tensorrt(bundle, tmp_path / "bundle", adapter=False)
     if not isinstance(find_headers("11"), str):
