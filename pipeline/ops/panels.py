@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.dtypes import numpy_dtype
 from pipeline.ops.base import Arrays, Site
-from pipeline.ops.quantization import quantize_rows
+from pipeline.ops.quantization import quantize_rows, row_scales
 
 _PLACES = np.arange(32)
 # The real column at each of 32 places: of a product's results, and of a 16-bit operand; then of an 8-bit operand.
@@ -17,7 +17,7 @@ _ORDER_8_BIT = _PLACES % 16 // 4 * 8 + _PLACES // 16 * 4 + _PLACES % 4
 def stored(weight: np.ndarray, site: Site) -> np.ndarray:
     """A weight `[N, K]` in the type that the tensor cores read."""
     with np.errstate(over="ignore"):
-        return quantize_rows(weight, site.precision)[0] if site.quantized else weight.astype(numpy_dtype(site.dtype))
+        return quantize_rows(weight, site.precision) if site.quantized else weight.astype(numpy_dtype(site.dtype))
 
 
 def panels(products: Iterable[np.ndarray]) -> np.ndarray:
@@ -44,5 +44,5 @@ def vectors(arrays: Arrays, site: Site, norm: str, layers: Iterable[str]) -> np.
         weight = arrays[f"{prefix}weight"]
         parts.append(arrays.get(f"{prefix}bias", np.zeros(len(weight))))
         if site.quantized and prefix != norm:
-            parts.append(quantize_rows(weight, site.precision)[1])
+            parts.append(row_scales(weight, site.precision))
     return np.concatenate(parts)

@@ -40,15 +40,19 @@ def round_to(values: np.ndarray, precision: str) -> np.ndarray:
     return values.astype(_storage(precision))
 
 
-def quantize_rows(rows: np.ndarray, precision: str, scale: float | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes of a matrix in 8 bits, and each row's scale."""
-    scales = (
-        np.maximum(np.abs(rows).max(axis=1), 1e-30) / LARGEST[precision] if scale is None else np.full(len(rows), scale)
-    )
+def row_scales(rows: np.ndarray, precision: str, scale: float | None = None) -> np.ndarray:
+    if scale is not None:
+        return np.full(len(rows), scale)
+    return np.maximum(np.abs(rows).max(axis=1), 1e-30) / LARGEST[precision]
+
+
+def quantize_rows(rows: np.ndarray, precision: str, scale: float | None = None) -> np.ndarray:
+    """The bytes of a matrix in 8 bits, in steps of its `row_scales`."""
     if rows.dtype == np.int8:
-        return rows, scales
+        return rows
+    scales = row_scales(rows, precision, scale).astype(np.float32)
     with np.errstate(invalid="ignore"):  # a NaN weight has a NaN scale
-        return round_to(rows / scales.astype(np.float32)[:, None], precision).view(np.int8), scales
+        return round_to(rows / scales[:, None], precision).view(np.int8)
 
 
 def packed_rows(
@@ -58,14 +62,14 @@ def packed_rows(
     if not site.quantized:
         return slot, None
 
-    def quantized_rows(arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        return quantize_rows(arrays[slot].T if transposed else arrays[slot], site.precision, scale)
+    def rows(arrays: Arrays) -> np.ndarray:
+        return arrays[slot].T if transposed else arrays[slot]
 
     def padded(arrays: Arrays) -> np.ndarray:
-        values, _ = quantized_rows(arrays)
+        values = quantize_rows(rows(arrays), site.precision, scale)
         return np.pad(values, [(0, -size % 16) for size in values.shape])
 
-    return Packed("int8", padded), Packed("float32", lambda arrays: quantized_rows(arrays)[1])
+    return Packed("int8", padded), Packed("float32", lambda arrays: row_scales(rows(arrays), site.precision, scale))
 
 
 def scaled_at_run_time(g: Emitter, value: Value, axis: int, scale: float | None = None) -> Value:
