@@ -90,7 +90,7 @@ def remarks(report: Mapping[str, Any]) -> list[str]:
     """What the tables do not show."""
     found = []
     if share := report["eight_bit_share"]:
-        found.append(f"{share:.1%} of the linear layers' arithmetic runs in 8 bits")
+        found.append(f"{share:.1%} of the products' arithmetic runs in 8 bits")
     for precision in sorted(set(report["raised"].values())):
         names = [name for name, raised in report["raised"].items() if raised == precision]
         found.append(f"raised to {precision} to meet the accuracy budget (see overrides.yaml): {', '.join(names)}")
