@@ -1,7 +1,6 @@
 """What Swin-T costs around its graph: calling it, loading it, and serving dynamic shapes."""
 
 import functools
-import statistics
 import subprocess
 import sys
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 
 import pipeline
-from benchmarks.measure import ROUNDS, RUNS, Result, engine_timer, medians, relative_error
+from benchmarks.measure import RUNS, Result, Timer, engine_timer, medians, relative_error
 from benchmarks.swin import CONFIGS, PRETRAINED
 from pipeline.stages.build import start_engine
 
@@ -25,16 +24,17 @@ print(1000 * (time.perf_counter() - start))
 """
 
 
-def _wall(call: Callable[[], object], calls: int = 1) -> float:
+def _wall_timer(call: Callable[[], object], calls: int) -> Timer:
     """Milliseconds for each of `calls` in a row, until the GPU has finished them."""
-    samples = []
-    for _ in range(ROUNDS * RUNS // calls + 3):
+
+    def once() -> float:
         start = time.perf_counter()
         for _ in range(calls):
             call()
         torch.cuda.synchronize()
-        samples.append(1000 * (time.perf_counter() - start) / calls)
-    return statistics.median(samples)
+        return 1000 * (time.perf_counter() - start) / calls
+
+    return lambda: [once() for _ in range(RUNS // calls + 1)]
 
 
 def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
@@ -50,22 +50,16 @@ def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Ite
             replay = functools.partial(
                 stream.launch, stream.capture(functools.partial(program.enqueue, pointers, memory, stream))
             )
-            bare = {calls: _wall(replay, calls) for calls in (1, RUNS)}
         for label, value, calls in (
             ("cuda-arrays,in-a-row", image, RUNS),
             ("cuda-arrays,one-call", image, 1),
             ("numpy", array, 1),
         ):
             error = relative_error(torch.from_dlpack(engine(image=value)["logits"]).cuda(), expected)
-            wall = _wall(functools.partial(engine, image=value), calls)
-            yield Result(
-                f"host/b{batch},{label}",
-                wall,
-                "launching the graph",
-                bare[calls],
-                error,
-                {"µs more": round(1000 * (wall - bare[calls]))},
-            )
+            call = functools.partial(engine, image=value)
+            wall, bare = medians({"call": _wall_timer(call, calls), "graph": _wall_timer(replay, calls)}).values()
+            notes = {"µs more": round(1000 * (wall - bare))}
+            yield Result(f"host/b{batch},{label}", wall, "launching the graph", bare, error, notes)
     static = start_engine(pipeline.compile(config, settings | {"dims.batch": 32}))
     times = medians(
         {name: engine_timer(rival, {"image": image}) for name, rival in (("dynamic", engine), ("static", static))}

@@ -10,7 +10,7 @@ import torch
 
 from pipeline.runtime.engine import Engine
 
-WARMUP, RUNS, ROUNDS = 10, 40, 3
+WARMUP, RUNS, ROUNDS = 10, 40, 6
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ def profiler_timer(function: Callable[[], object]) -> Timer:
 
 
 def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
-    """The rivals take turns, so that they see the same clocks and temperature."""
+    """The rivals take turns, each as often first as last, so that they see the same clocks and temperature."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(ROUNDS):
-        for name, timer in timers.items():
-            samples[name] += timer()
+    for turn in range(ROUNDS):
+        for name in list(timers)[:: -1 if turn % 2 else 1]:
+            samples[name] += timers[name]()
     return {name: statistics.median(values) for name, values in samples.items()}
 
 

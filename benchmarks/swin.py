@@ -1,5 +1,6 @@
 """Swin beside `torch.compile` in fp16 as a CUDA graph, with the faster of timm's two attention forms."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -121,8 +122,9 @@ def _serve_peer(pipe: Connection, model: str, batch: int, weights: Path, fused_a
     memory = torch.cuda.max_memory_allocated()
     timer = graph_timer(call)
     pipe.send(memory)
-    while pipe.recv():
-        pipe.send(timer())
+    with contextlib.suppress(EOFError):  # the benchmark is over
+        while pipe.recv():
+            pipe.send(timer())
 
 
 class Peer:
