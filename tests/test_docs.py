@@ -50,9 +50,8 @@ def test_a_pages_commands_run_in_order(folder, page, where):
     if page == "docs/onnx.md":
         graph = "g (float[batch, 16] x) => (float[batch, 8] y) { p = MatMul(x, w)  y = Relu(p) }"
         from_text(folder, graph, {"w": (16, 8)})
-    program = (
-        f'trt-pipeline() {{ PYTHONPATH={shlex.quote(str(ROOT))} {shlex.quote(sys.executable)} -m pipeline "$@"; }}'
-    )
+    path = shlex.quote(os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
+    program = f'trt-pipeline() {{ PYTHONPATH={path} {shlex.quote(sys.executable)} -m pipeline "$@"; }}'
     for line in commands(page):
         done = subprocess.run(["bash", "-c", f"{program}; {line}"], cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"

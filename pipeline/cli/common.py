@@ -66,6 +66,8 @@ def reporting(as_json: bool = False) -> Iterator[Callable[[dict[str, Any]], None
         ):
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             yield result.update
+    except BrokenPipeError:
+        raise  # the reader has left, as `head` does; typer exits quietly
     except (PipelineError, OSError) as error:
         failure = error if isinstance(error, PipelineError) else PipelineError(error)
         print(f"error: {failure}", file=sys.stderr)

@@ -105,7 +105,8 @@ class Glancer:
 
     def __call__(self, arrays: Mapping[str, Any]) -> tuple[tuple, int]:
         """Their names, addresses, devices, types, shapes and strides, and the stream that writes them. Or nothing."""
-        tensor, layout, first = self._tensor, [], None
+        tensor, first = self._tensor, None
+        layout: list[object] = []
         for name, array in arrays.items():
             if not (exchange := _exchange(type(array))) or exchange is not (first := first or exchange):  # type: ignore[arg-type]
                 return (), 0
