@@ -156,8 +156,8 @@ __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layou
   }
 }
 
-// `bits` is the OR of every pointer and run length. A thread takes four chunks, or two if it has to shift them; tactic 1 is
-// the other way round.
+// `bits` is the OR of every pointer and run length. A thread takes four chunks, or two if it has to shift them; tactic
+// 1 is the other way round.
 template <class Layout>
 void copy_runs(Layout layout, uintptr_t bits, cudaStream_t stream, int tactic = 0) {
   const auto start = [&](auto reader) {

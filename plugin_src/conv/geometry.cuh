@@ -41,6 +41,14 @@ struct Geometry {
     return s;
   }
 
+  __device__ void prefetch_sample(int64_t pixel, int deformable_group, int tap) const {
+    const auto [image, position] = plane.divide(pixel);
+    const int64_t first = ((image * deformable_groups + deformable_group) * taps.value + tap) * plane.value;
+    const T* dy = offset + 2 * first + position;
+    for (const T* value : {dy, dy + plane.value, mask ? mask + first + position : dy})
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(value));
+  }
+
   // Where the result's first channel lies for a pixel.
   __device__ T* result(int64_t pixel) const {
     const auto [image, position] = plane.divide(pixel);

@@ -1,5 +1,6 @@
 // conv2d and deformable_conv, NCHW in and out. Inputs: x, offset, mask, filter, bias.
 // With kTensorCores, the filter is packed for tensor cores, and the workspace holds the input as NHWC.
+#include "common/transpose.cuh"
 #include "plain.cuh"
 #include "tensor_cores.cuh"
 
@@ -50,7 +51,9 @@ void run(const Call& call) {
                   a.block_channels / 8,
                   ceil_div(g.out_channels / g.groups, 32 * kWarpsDown),
                   g.groups};
-    Choice::run(g, d, x.as<T>(), static_cast<T*>(call.workspace), in[3].as<uint4>(), call.tactic - 1, call.stream);
+    transpose(x.as<uint16_t>(), static_cast<uint16_t*>(call.workspace),
+              Transposition::stack(x.dim(0), channels, x.count(2), x.count(2) + 1, padded), call.stream);
+    Choice::run(g, d, static_cast<const T*>(call.workspace), in[3].as<uint4>(), call.tactic - 1, call.stream);
   } else {
     run_plain(g, x.as<T>(), in[3].as<T>(), call.stream);
   }
