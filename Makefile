@@ -28,11 +28,15 @@ lint:
 	@$(call with,lint) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy && \
 	  git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
 
-# The first run compiles the plugins, which the sanitizer would slow down.
+# The first run compiles the plugins, which the sanitizer would slow down. racecheck reports hazards inside cuBLASLt's
+# own kernels (nvjet), and crashes if they are excluded, so those are dropped from its log.
+sanitized = -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS)
+sanitizer = compute-sanitizer --report-api-errors no --print-limit 0
 sanitize:
-	@$(call with,test) -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS) && \
-	  for tool in memcheck racecheck; do compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
-	    "$$python" -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS) || exit; done
+	@mkdir -p build && $(call with,test) $(sanitized) && \
+	  $(sanitizer) --tool memcheck --error-exitcode 1 "$$python" $(sanitized) && \
+	  $(sanitizer) --tool racecheck --log-file build/racecheck.log "$$python" $(sanitized) && \
+	  ! grep -E 'Race reported|access at|Error' build/racecheck.log | grep -v 'access at nvjet'
 
 bench:
 	@$(call with,bench) -m benchmarks --only $(call quote,$(ONLY)) $(if $(WEIGHTS),--weights $(call quote,$(value WEIGHTS)))

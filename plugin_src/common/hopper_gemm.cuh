@@ -147,11 +147,13 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       if constexpr (P::kBlocked) {
         // Each step's sums are scaled and added up here, while the other warpgroups multiply.
         const float* staged_scales = shared.block_scales[ring.stage] + row_offset + first_row;
-        float scales[] = {staged_scales[0], staged_scales[8]};
+        const bool reads = lane % 4 == 0;  // each reader releases the stage itself
+        float scales[2] = {};
+        if (reads) scales[0] = staged_scales[0], scales[1] = staged_scales[8];
+        for (float& scale : scales) scale = __shfl_sync(~0u, scale, 0, 4);
         cute::warpgroup_wait<0>();
         pin(sums), pin(scales);
-        __syncwarp();
-        if (lane == 0) shared.empty[ring.stage].arrive();
+        if (reads) shared.empty[ring.stage].arrive();
 #pragma unroll
         for (int i = 0; i < Tile::kN / 2; ++i) totals[i] += scales[i / 2 % 2] * as_float(sums[0][i]);
       } else {
@@ -250,7 +252,7 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
   Store& shared = *reinterpret_cast<Store*>(memory);
   if (threadIdx.x < Store::kStages) {
     shared.full[threadIdx.x].init(Store::kProducers);
-    shared.empty[threadIdx.x].init(4 * Tile::kSharers);
+    shared.empty[threadIdx.x].init((P::kBlocked ? 32 : 4) * Tile::kSharers);
     if (threadIdx.x < Tile::kGroups) shared.residual[threadIdx.x].init(1);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
