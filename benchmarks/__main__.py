@@ -45,9 +45,9 @@ def main(
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for result in itertools.chain(
-            ops.run(kernels, Path(scratch)),
             host.run(calls, Path(scratch), weights),
             swin.run(models, Path(scratch), weights),
+            ops.run(kernels, Path(scratch)),
         ):
             results.append(result)
             rows = [asdict(result) | {"speedup": result.speedup} for result in results]

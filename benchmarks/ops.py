@@ -123,8 +123,6 @@ def _case(label: str, setup: Callable[..., Setup], *arguments: Any, **options: A
 _MAPS = [(8, 128, 100, 100), (8, 256, 50, 50), (8, 512, 25, 25), (16, 64, 128, 128), (1, 256, 50, 50)]
 _OTHER_MAPS = [(2, 256, 100, 168), (3, 96, 61, 77), (1, 512, 16, 16), (32, 32, 64, 64)]
 CASES = [
-    *(_case("x".join(map(str, shape)), deformable_conv, *shape) for shape in _MAPS + _OTHER_MAPS),
-    _case("4x256x76x76,stride2,groups4", deformable_conv, 4, 256, 76, 76, outputs=128, stride=2, sets=4),
     *(
         _case(f"{m}x{n}x{k}", matmul_int8, m, n, k)
         for m, n, k in [(4096, 4096, 4096), (8192, 8192, 2048), (3000, 2304, 768)]
@@ -145,6 +143,9 @@ CASES = [
     _case("32x56x56x96", reverse_roll, 32, 56, 96, 7),
     _case("64x48x48x256,fp32", reverse_roll, 64, 48, 256, 12, torch.float32),
     _case("200x56x56x97", reverse_roll, 200, 56, 97, 7),
+    # Last, as the profiler that times their peer may leave its hooks in every later CUDA call.
+    *(_case("x".join(map(str, shape)), deformable_conv, *shape) for shape in _MAPS + _OTHER_MAPS),
+    _case("4x256x76x76,stride2,groups4", deformable_conv, 4, 256, 76, 76, outputs=128, stride=2, sets=4),
 ]
 _PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
