@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.dims import concrete
 from pipeline.dtypes import DTYPES
 from pipeline.graph.half_blocks import attention_block, mlp
 from pipeline.graph.network import WEIGHT, Network, Node
@@ -18,6 +19,9 @@ from pipeline.ops.reverse_roll import ReverseRoll
 from pipeline.ops.window_attention import WindowAttention
 from pipeline.ops.window_partition import WindowPartition
 from pipeline.ops.windows import same_windows
+
+FEW_ROWS_DEPTH = 1024
+"""kMaxDepth in plugin_src/common/few_rows.cuh."""
 
 
 def _plain(node: Node) -> bool:
@@ -91,13 +95,15 @@ def patch_embed_norm(view: View, node: Node) -> Rewrite | None:
     return fused(node, old, kernel)
 
 
-def norm_quantizes(view: View, node: Node) -> Rewrite | None:
-    """A LayerNorm before an 8-bit linear layer writes 8 bits itself."""
+def norm_linear(view: View, node: Node) -> Rewrite | None:
+    """Before an 8-bit linear layer, a LayerNorm writes 8 bits itself. On Hopper, few rows take one launch for both."""
     if not (old := view.chain(node, PatchMerging, LayerNorm, Linear) or view.chain(node, LayerNorm, Linear)):
         return None
     *_, norm, linear = old
     site, index = view.network.site(linear), len(old) - 1
-    if not site.quantized or site.operands["x"].shape[-1] % 16 or linear.inputs["x"] != norm.outputs[0]:
+    (depth,) = concrete(site.operands["weight"].shape[1:], {})
+    gains = site.quantized or (view.hopper and site.dtype != "float32" and depth <= FEW_ROWS_DEPTH)
+    if not gains or depth % 16 or linear.inputs["x"] != norm.outputs[0]:
         return None
     assert isinstance(norm.op, LayerNorm) and isinstance(linear.op, Linear)
     width = node.op.input_resolution[1] if isinstance(node.op, PatchMerging) else None
@@ -113,7 +119,7 @@ RULES = (
     attention_on_map,
     linear_gelu,
     linear_residual,
-    norm_quantizes,
+    norm_linear,
     merging_norm,
     patch_embed_norm,
 )

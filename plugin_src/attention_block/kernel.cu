@@ -40,18 +40,12 @@ struct Plan : HalfBlock<Q> {
                                                                          call.attrs.scale);
     }
 #endif
-    normalize(operand, scales);
-    const int next = multiply(first(), 4, scratch);
+    const int next = multiply(norm(), first(), 4, scratch);
     // A token of the padding is zero after the norm, so its q, k and v are the bias.
     const WindowAttention<T, kWindow, kHeadDim, true> attention{
         qkv, in[4].as<T>(), bias, mixed, windows, kChannels / kHeadDim, call.attrs.scale};
     attention.run(true, call.stream);
-    if constexpr (sizeof(E) == 1) {
-      quantize_and_gemm(mixed, kChannels, second(), tactic_of(second(), next), call.created<Blas>(), scratch,
-                        call.stream);
-    } else {
-      multiply(second(), next, scratch);
-    }
+    multiply(mixed, second(), next, scratch);
   }
 };
 

@@ -1,110 +1,203 @@
-// An 8-bit product with few rows, on Hopper, in one launch with the quantising of those rows.
+// A product with few rows and constant weights, on Hopper, in one launch with the normalising and quantising of the
+// rows.
 //
-// A block takes 16 rows and 64 output channels. The weights come by TMA while the kernel before still runs. Then each
-// warp quantises a row into shared memory. The weights are the product's M, and the rows its N. Bound by latency.
+// A block takes 16 rows, and each of up to four warpgroups 64 output channels. The weights come by TMA while the kernel
+// before still runs. Then each warp prepares a row in shared memory. The weights are the product's M, and the rows its
+// N. Bound by latency.
 #pragma once
 
 #include "common/hopper.cuh"
+#include "common/layer_norm.cuh"
 #include "common/product.cuh"
 
 namespace pipeline::few_rows {
 
-constexpr int kRows = 16, kOutputs = 64, kEach = 4;  // kEach: the most vectors of 8 that a lane holds
+constexpr int kRows = 16, kOutputs = 64, kGroups = kRows / 4, kMaxDepth = 1024;
 
 struct Storage {
+  alignas(16) uint16_t norm[2][kMaxDepth];
   float scales[kRows];
-  Barrier weights;
+  uint32_t tops[kGroups / 2][kRows];  // of the results, for each kBlock outputs
+  Barrier weights[kGroups];
 };
 
-template <class P, class T = typename P::Out>
-__global__ void __launch_bounds__(32 * kRows, 2)
-    kernel(const __grid_constant__ CUtensorMap weights, const T* x, const __grid_constant__ P p, Div32 tiles) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using E = typename P::In;
-  extern __shared__ __align__(1024) uint8_t memory[];
-  const int depth = p.k, boxes = ceil_div(depth, 128), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  uint8_t* operand = memory + boxes * 128 * kOutputs;
-  Storage& shared = *reinterpret_cast<Storage*>(operand + boxes * 128 * kRows);
-  const auto [strip, tile] = tiles.divide(blockIdx.x);
-  if (threadIdx.x == 128) {
-    shared.weights.init(1);
-    cutlass::arch::fence_barrier_init();
-    shared.weights.arrive_and_expect_tx(boxes * 128 * kOutputs);
-    for (int box = 0; box < boxes; ++box)
-      load_box(weights, shared.weights, memory + box * 128 * kOutputs, box * 128, tile * kOutputs);
-  }
-  // The first warpgroup multiplies. Sum i of a thread is for this output and row.
-  const auto output = [&](int i) { return int(tile) * kOutputs + warp * 16 + i / 2 % 2 * 8 + lane / 4; };
-  const auto row = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
-  const auto at = [&](int i) {
-    const int own = strip * kRows + row(i);
-    return own < int(p.m) && output(i) < int(p.n) ? own * int(p.n) + output(i) : -1;
-  };
-  const bool multiplies = warpgroup_index() == 0;
-  float bias[2] = {}, column_scale[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int n = min(output(2 * half), int(p.n) - 1);
-    if (multiplies) bias[half] = p.bias ? float(p.bias[n]) : 0.f, column_scale[half] = p.b_scales[n];
-  }
-  wait_for_inputs();
+// The two sources of rows: plain ones to quantise, and a LayerNorm.
+// `staged` runs before the inputs are ready; `prepare` is as LayerNorm's `normalize`.
+template <class T>
+__device__ const T* staged(const T* x, Storage&) {
+  return x;
+}
 
+template <class T, int kChannels, bool kMerge>
+__device__ auto staged(LayerNorm<T, kChannels, kMerge> norm, Storage& shared) {
+  T *weight = reinterpret_cast<T*>(shared.norm[0]), *bias = reinterpret_cast<T*>(shared.norm[1]);
+  if (const int column = 8 * threadIdx.x; column < kChannels) {
+    store(weight + column, load<8>(norm.weight + column));
+    store(bias + column, norm.bias ? load<8>(norm.bias + column) : Vec<T, 8>{});
+  }
+  norm.weight = weight, norm.bias = bias;
+  return norm;
+}
+
+template <class E, class T, class Put>
+__device__ float prepare(const T* x, int row, int depth, Put put) {
   const auto each = [&](auto body) {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (256 * i + 8 * lane >= depth) break;
-      body(i, 256 * i + 8 * lane);
+    for (int i = 0; i < kMaxDepth / 256; ++i) {
+      if (const int column = 256 * i + threadIdx.x % 32 * 8; column < depth) body(i, column);
     }
   };
-  x += min(int(strip) * kRows + warp, int(p.m) - 1) * depth;
-  Vec<T, 8> held[kEach];
-  each([&](int i, int column) { held[i] = load<8>(x + column); });
-  T residuals[8] = {};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (P::kResidual && multiplies && at(i) >= 0) residuals[i] = p.residual[at(i)];
-  }
+  Vec<T, 8> held[kMaxDepth / 256];
+  each([&](int i, int column) { held[i] = load<8>(x + row * depth + column); });
   RowScale<E> scale;
   each([&](int i, int) {
     for (float value : convert<float>(held[i]).at) scale.add(value);
   });
   scale.template finish<32>();
-  if (lane == 0) shared.scales[warp] = scale.value;
-  each([&](int i, int column) {
-    store(reinterpret_cast<E*>(operand + swizzled<128, kRows>(warp, column)), scale.quantize(convert<float>(held[i])));
+  each([&](int i, int column) { put(column, scale.quantize(convert<float>(held[i]))); });
+  return scale.value;
+}
+
+template <class E, class T, int kChannels, bool kMerge, class Put>
+__device__ float prepare(const LayerNorm<T, kChannels, kMerge>& norm, int row, int, Put put) {
+  return norm.template normalize<8, 32, E>(row, put);
+}
+
+template <class P, class Source>
+__global__ void __launch_bounds__(32 * kRows, 2)
+    kernel(const __grid_constant__ CUtensorMap weights, const Source source, const __grid_constant__ P p, int groups,
+           Div32 tiles) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using E = typename P::In;
+  using Out = typename P::Out;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  const int bytes = p.k * sizeof(E), boxes = ceil_div(bytes, 128);
+  const int group = warpgroup_index(), warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  uint8_t *own = memory + group * boxes * 128 * kOutputs, *operand = memory + groups * boxes * 128 * kOutputs;
+  Storage& shared = *reinterpret_cast<Storage*>(operand + boxes * 128 * kRows);
+  const auto [strip, tile] = tiles.divide(blockIdx.x);
+  const int first_row = strip * kRows, first_output = (tile * groups + group) * kOutputs;
+  const bool multiplies = group < groups && first_output < int(p.n);
+  if (multiplies && threadIdx.x % 128 == 127) {
+    shared.weights[group].init(1);
+    cutlass::arch::fence_barrier_init();
+    shared.weights[group].arrive_and_expect_tx(boxes * 128 * kOutputs);
+    for (int box = 0; box < boxes; ++box)
+      load_box(weights, shared.weights[group], own + box * 128 * kOutputs, box * 128 / sizeof(E), first_output);
+  }
+  // Sum i of a thread is for this output and row.
+  const auto output = [&](int i) { return first_output + warp % 4 * 16 + i / 2 % 2 * 8 + lane / 4; };
+  const auto row = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
+  const auto at = [&](int i) {
+    return first_row + row(i) < int(p.m) && output(i) < int(p.n) ? (first_row + row(i)) * int(p.n) + output(i) : -1;
+  };
+  float bias[2] = {}, column_scale[2] = {1, 1};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int n = min(output(2 * half), int(p.n) - 1);
+    if (multiplies && p.bias) bias[half] = float(p.bias[n]);
+    if (multiplies && P::kScaled) column_scale[half] = p.b_scales[n];
+  }
+  if (P::kQuantizes && threadIdx.x < kGroups / 2 * kRows) shared.tops[threadIdx.x / kRows][threadIdx.x % kRows] = 0;
+  const auto rows = staged(source, shared);
+  __syncthreads();
+  wait_for_inputs();
+
+  typename P::Real residuals[8] = {};
+  if constexpr (P::kResidual) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (multiplies && at(i) >= 0) residuals[i] = p.residual[at(i)];
+    }
+  }
+  const float scale = prepare<E>(rows, min(first_row + warp, int(p.m) - 1), p.k, [&](int column, Vec<E, 8> values) {
+    store(reinterpret_cast<E*>(operand + swizzled<128, kRows>(warp, column * sizeof(E))), values);
   });
+  if (P::kScaled && lane == 0) shared.scales[warp] = scale;
   cute::tma_store_fence();
   __syncthreads();
   if (!multiplies) return;
 
   typename Wgmma<E, kRows>::Sum sums[8];
-  const uint64_t a = tile_descriptor(memory), b = tile_descriptor(operand);
-  shared.weights.wait(0);
+  const uint64_t a = tile_descriptor(own), b = tile_descriptor(operand);
+  shared.weights[group].wait(0);
   cute::warpgroup_arrive();
 #pragma unroll 4
-  for (int step = 0; step < depth / 32; ++step) {
+  for (int step = 0; step < bytes / 32; ++step) {
     const int box = step / 4, inside = step % 4 * 2;
     Wgmma<E, kRows>::run(sums, a + box * 8 * kOutputs + inside, b + box * 8 * kRows + inside, step);
   }
   cute::warpgroup_commit_batch();
   cute::warpgroup_wait<0>();
   pin(sums);
+  float results[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float factor = shared.scales[row(i)] * column_scale[i / 2 % 2];
-    if (at(i) >= 0) p.out[at(i)] = T(P::finish(as_float(sums[i]), factor, bias[i / 2 % 2], float(residuals[i])));
+    const float factor = P::kScaled ? shared.scales[row(i)] * column_scale[i / 2 % 2] : 1.f;
+    results[i] = P::finish(as_float(sums[i]), factor, bias[i / 2 % 2], float(residuals[i]));
+  }
+
+  if constexpr (P::kQuantizes) {  // two warpgroups share a block of outputs
+#pragma unroll
+    for (int i : {0, 1, 4, 5}) {
+      RowScale<Out> block;
+      block.add(results[i]), block.add(results[i + 2]);
+      for (int step : {4, 8, 16}) block.add(__shfl_xor_sync(~0u, block.top, step));
+      if (lane < 4) atomicMax(&shared.tops[group / 2][row(i)], __float_as_uint(block.top));
+    }
+    sync_threads(1 + group / 2, 256);
+#pragma unroll
+    for (int i : {0, 1, 4, 5}) {
+      RowScale<Out> block{__uint_as_float(shared.tops[group / 2][row(i)])};
+      block.template finish<1>();
+      if (at(i) < 0) continue;
+      const auto pair = block.quantize(Vec<float, 2>{results[i], results[i + 2]});
+      p.out[at(i)] = pair[0], p.out[at(i + 2)] = pair[1];
+      if (output(i) % kBlock == 0)
+        p.out_scales[output(i) / kBlock * p.scale_pitch() + first_row + row(i)] = block.value;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (at(i) >= 0) p.out[at(i)] = Out(results[i]);
+    }
   }
 #endif
 }
 
-// Runs it, if there are so few rows that this beats quantising them in a launch of their own.
+// Runs it with the fewest warpgroups that let all blocks start at once. Returns false if none do.
+template <class P, class Source>
+bool launch(const Source& source, const P& p, cudaStream_t stream) {
+  static_assert(kBlock == 2 * kOutputs);
+  const int64_t bytes = p.k * sizeof(*p.b);
+  if (!on_hopper() || bytes % 32 || p.k > kMaxDepth || !aligned(16, p.b)) return false;
+  for (int per_sm : {1, 2}) {
+    for (int groups = 1 + P::kQuantizes; groups <= kGroups; groups += 1 + P::kQuantizes) {
+      const int64_t tiles = ceil_div(p.n, groups * kOutputs), blocks = ceil_div(p.m, kRows) * tiles;
+      const size_t shared = round_up(bytes, 128) * (groups * kOutputs + kRows) + sizeof(Storage);
+      if (blocks > per_sm * sm_count() || per_sm * (shared + 1024) > kHopperShared + 1024) continue;
+      enqueue(kernel<P, Source>, {blocks, 32 * kRows, shared}, stream,
+              tensor_map(p.b, 1, p.b_rows(), p.k, p.k, kOutputs, 128), source, p, groups, Div32(tiles));
+      return true;
+    }
+  }
+  return false;
+}
+
 template <class P>
-bool run(const typename P::Out* x, const P& p, cudaStream_t stream) {
-  const int64_t tiles = ceil_div(p.n, kOutputs), blocks = ceil_div(p.m, kRows) * tiles;
-  if (!on_hopper() || p.k % 32 || p.k > 256 * kEach || blocks > 2 * sm_count() || !aligned(16, x, p.b)) return false;
-  enqueue(kernel<P>, {blocks, 32 * kRows, round_up(p.k, 128) * (kOutputs + kRows) + sizeof(Storage)}, stream,
-          tensor_map(p.b, 1, p.b_rows(), p.k, p.k, kOutputs, 128), x, p, Div32(tiles));
-  return true;
+bool run(const typename P::Real* x, const P& p, cudaStream_t stream) {
+  if constexpr (P::kScaled) return aligned(16, x) && launch(x, p, stream);
+  return false;
+}
+
+template <class P, int kChannels, bool kMerge>
+bool run(const LayerNorm<typename P::Real, kChannels, kMerge>& norm, const P& p, cudaStream_t stream) {
+  if constexpr (kChannels <= kMaxDepth && kChannels % 32 == 0) {
+    // Every block of a strip repeats the norm and the quantising, which soon costs more than a launch.
+    if (P::kScaled && p.m * p.n * p.k > 150'000'000) return false;
+    return aligned(16, norm.x, norm.weight, norm.bias) && launch(norm, p, stream);
+  }
+  return false;
 }
 
 }  // namespace pipeline::few_rows

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/blas.cuh"
+#include "common/layer_norm.cuh"
 #include "common/pointwise.cuh"
 #include "common/product.cuh"
 #include "common/quantize.cuh"
@@ -106,16 +107,22 @@ void gemm(const P& p, int tactic, const Blas& blas, void* workspace, cudaStream_
   gemm_with_blas(p, tactic, blas, workspace, stream, tf32);
 }
 
-// The same for an 8-bit product whose `a` and its scales are still to be made from the rows `x`, of `depth` values.
-template <class P>
-void quantize_and_gemm(const typename P::Out* x, int64_t depth, const P& p, int tactic, const Blas& blas,
-                       void* workspace, cudaStream_t stream) {
+// The same for constant weights, where `a` and its scales are still to be made: from a LayerNorm, or from rows of
+// `depth` values. Unless they are to be quantised, those rows are `a` already.
+template <class P, class Source>
+void prepare_and_gemm(const Source& source, int64_t depth, const P& p, int tactic, const Blas& blas, void* workspace,
+                      cudaStream_t stream, bool tf32 = false) {
 #if PIPELINE_HOPPER
-  if (tactic == 0 && depth == p.k && few_rows::run(x, p, stream)) return;
+  if (tactic == 0 && depth == p.k && few_rows::run(source, p, stream)) return;
 #endif
-  quantize_rows(Unquantized<typename P::Out>{x, 1, p.m, depth}, const_cast<typename P::In*>(p.a),
-                const_cast<float*>(p.a_scales), p.m, p.k, stream);
-  gemm(p, tactic, blas, workspace, stream);
+  auto* a = const_cast<typename P::In*>(p.a);
+  auto* scales = const_cast<float*>(p.a_scales);
+  if constexpr (!std::is_pointer_v<Source>) {
+    source.run(a, scales, stream);
+  } else if constexpr (P::kScaled) {
+    quantize_rows(Unquantized<typename P::Real>{source, 1, p.m, depth}, a, scales, p.m, p.k, stream);
+  }
+  gemm(p, tactic, blas, workspace, stream, tf32);
 }
 
 }  // namespace pipeline

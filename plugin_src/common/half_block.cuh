@@ -7,8 +7,6 @@
 #pragma once
 
 #include "common/gemm.cuh"
-#include "common/layer_norm.cuh"
-#include "common/quantize.cuh"
 #if PIPELINE_HOPPER
 #include "common/on_chip.cuh"
 #endif
@@ -51,16 +49,14 @@ struct HalfBlock {
     const int tile = call.tactic - first;
     return tile >= 0 && tile < hopper_tiles(p) ? 2 + tile : tactic;
   }
-  // Runs that product, and returns where the next one's tactics start.
-  template <class P>
-  int multiply(const P& p, int first, void* scratch) const {
-    gemm(p, tactic_of(p, first), call.created<Blas>(), scratch, call.stream);
+  // Runs that product on the rows of `source`, and returns where the next one's tactics start.
+  template <class P, class Source>
+  int multiply(const Source& source, const P& p, int first, void* scratch) const {
+    prepare_and_gemm(source, p.k, p, tactic_of(p, first), call.created<Blas>(), scratch, call.stream);
     return first + hopper_tiles(p);
   }
 
-  void normalize(E* to, float* scales) const {
-    LayerNorm<T, kChannels>{x, in[1].as<T>(), in[2].as<T>(), rows, call.attrs.epsilon}.run(to, scales, call.stream);
-  }
+  LayerNorm<T, kChannels> norm() const { return {x, in[1].as<T>(), in[2].as<T>(), rows, call.attrs.epsilon}; }
 
   // Calls `body(x, out)` with pointers that are aligned, going through `spare` if the real ones are not.
   template <class Body>

@@ -18,49 +18,40 @@ struct LayerNorm {
   MergeGrid grid;
 
   template <int kWidth>
-  struct Layout {
-    static constexpr int kVectors = kChannels / kWidth;
-    static constexpr int kLanes = kVectors > 64 ? 32 : kVectors > 32 ? 16 : kVectors > 16 ? 8 : 4;
-    static constexpr int kEach = ceil_div(kVectors, kLanes);
-    static constexpr bool kHeld = kEach <= 16;
-  };
+  static constexpr int kLanesFor = kChannels > 64 * kWidth   ? 32
+                                   : kChannels > 32 * kWidth ? 16
+                                   : kChannels > 16 * kWidth ? 8
+                                                             : 4;
 
-  template <int kWidth, class Out>
-  __device__ void normalize(Out* out, float* scales) const {
-    using L = Layout<kWidth>;
-    const int lane = threadIdx.x % L::kLanes;
-    const int64_t own = blockIdx.x * int64_t(kThreads / L::kLanes) + threadIdx.x / L::kLanes, row = min(own, rows - 1);
+  // kLanes lanes call `put(column, values)` for the vectors of a row. Returns the row's scale, if Out has 8 bits.
+  template <int kWidth, int kLanes, class Out, class Put>
+  __device__ float normalize(int64_t row, Put put) const {
+    constexpr int kVectors = kChannels / kWidth, kEach = ceil_div(kVectors, kLanes);
+    constexpr bool kHeld = kEach <= 16;
+    const int lane = threadIdx.x % kLanes;
     const T* from = x + (kMerge ? grid.first_row(row) : row) * kPart;
     const auto each = [&](auto body) {
-#pragma unroll(L::kHeld ? L::kEach : 4)
-      for (int i = 0; i < L::kEach; ++i) {
-        const int column = (i * L::kLanes + lane) * kWidth;
-        if (L::kVectors % L::kLanes == 0 || column < kChannels) body(L::kHeld ? i : 0, column);
+#pragma unroll(kHeld ? kEach : 4)
+      for (int i = 0; i < kEach; ++i) {
+        const int column = (i * kLanes + lane) * kWidth;
+        if (kVectors % kLanes == 0 || column < kChannels) body(kHeld ? i : 0, column);
       }
     };
     const auto read = [&](int column) {
       return load_floats<kWidth>(from + (kMerge ? grid.step(column / kPart) * kPart + column % kPart : column));
     };
-    if (blockIdx.x == 0) {  // from every block, these would queue up at one slice of L2
-      for (int column = threadIdx.x * 32; column < kChannels; column += kThreads * 32) {
-        prefetch(weight + column);
-        if (bias) prefetch(bias + column);
-      }
-    }
-    wait_for_inputs();
-
-    Vec<float, kWidth> held[L::kHeld ? L::kEach : 1];
-    if constexpr (L::kHeld) each([&](int i, int column) { held[i] = read(column); });
-    const auto values = [&](int i, int column) { return L::kHeld ? held[i] : read(column); };
+    Vec<float, kWidth> held[kHeld ? kEach : 1];
+    if constexpr (kHeld) each([&](int i, int column) { held[i] = read(column); });
+    const auto values = [&](int i, int column) { return kHeld ? held[i] : read(column); };
     float sum = 0, squares = 0;
     each([&](int i, int column) {
       for (float value : values(i, column).at) sum += value;
     });
-    const float mean = lanes_sum<L::kLanes>(sum) / kChannels;
+    const float mean = lanes_sum<kLanes>(sum) / kChannels;
     each([&](int i, int column) {
       for (float value : values(i, column).at) squares += (value - mean) * (value - mean);
     });
-    const float factor = rsqrtf(lanes_sum<L::kLanes>(squares) / kChannels + epsilon);
+    const float factor = rsqrtf(lanes_sum<kLanes>(squares) / kChannels + epsilon);
     const auto normalized = [&](int i, int column) {
       auto result = values(i, column);
       const auto gain = load_floats<kWidth>(weight + column);
@@ -69,18 +60,17 @@ struct LayerNorm {
       for (int e = 0; e < kWidth; ++e) result[e] = (result[e] - mean) * factor * gain[e] + offset[e];
       return result;
     };
-    out += row * kChannels;
     if constexpr (sizeof(Out) == 1) {
       RowScale<Out> scale;
       each([&](int i, int column) {
         for (float value : (held[i] = normalized(i, column)).at) scale.add(value);
       });
-      scale.template finish<L::kLanes>();
-      if (own >= rows) return;
-      if (lane == 0) scales[row] = scale.value;
-      each([&](int i, int column) { store(out + column, scale.quantize(L::kHeld ? held[i] : normalized(i, column))); });
-    } else if (own < rows) {
-      each([&](int i, int column) { store(out + column, convert<Out>(normalized(i, column))); });
+      scale.template finish<kLanes>();
+      each([&](int i, int column) { put(column, scale.quantize(kHeld ? held[i] : normalized(i, column))); });
+      return scale.value;
+    } else {
+      each([&](int i, int column) { put(column, convert<Out>(normalized(i, column))); });
+      return 1;
     }
   }
 
@@ -88,10 +78,24 @@ struct LayerNorm {
   void run(Out* out, float* scales, cudaStream_t stream) const;
 };
 
-template <int kWidth, class Norm, class Out>
+template <int kWidth, int kChannels, class Norm, class Out>
 __global__ void __launch_bounds__(Norm::kThreads)
     layer_norm_kernel(const __grid_constant__ Norm norm, Out* out, float* scales) {
-  norm.template normalize<kWidth>(out, scales);
+  constexpr int kLanes = Norm::template kLanesFor<kWidth>;
+  if (blockIdx.x == 0) {  // from every block, these would queue up at one slice of L2
+    for (int column = threadIdx.x * 32; column < kChannels; column += Norm::kThreads * 32) {
+      prefetch(norm.weight + column);
+      if (norm.bias) prefetch(norm.bias + column);
+    }
+  }
+  wait_for_inputs();
+  const int64_t row = blockIdx.x * int64_t(Norm::kThreads / kLanes) + threadIdx.x / kLanes;
+  const bool inside = row < norm.rows;
+  const float scale =
+      norm.template normalize<kWidth, kLanes, Out>(min(row, norm.rows - 1), [&](int column, Vec<Out, kWidth> values) {
+        if (inside) store_global(out + row * kChannels + column, values);
+      });
+  if (sizeof(Out) == 1 && inside && threadIdx.x % kLanes == 0) scales[row] = scale;
 }
 
 template <class T, int kChannels, bool kMerge>
@@ -99,8 +103,8 @@ template <class Out>
 void LayerNorm<T, kChannels, kMerge>::run(Out* out, float* scales, cudaStream_t stream) const {
   constexpr int kWide = kPart * sizeof(T) % 16 == 0 ? 16 / sizeof(T) : 1;
   with_width<kWide>(aligned(16, x, weight, bias, out), [&](auto width) {
-    enqueue(layer_norm_kernel<width.value, LayerNorm, Out>,
-            {ceil_div(rows, kThreads / Layout<width.value>::kLanes), kThreads}, stream, *this, out, scales);
+    enqueue(layer_norm_kernel<width.value, kChannels, LayerNorm, Out>,
+            {ceil_div(rows, kThreads / kLanesFor<width.value>), kThreads}, stream, *this, out, scales);
   });
 }
 

@@ -47,13 +47,16 @@ struct Plan : HalfBlock<Q> {
     }
 #endif
     const Blas& blas = call.created<Blas>();
-    normalize(normed, row_scales);
     if constexpr (sizeof(E) > 1) {
-      multiply(fc2<kPlain>(x, out), multiply(fc1<kPlain>(hidden), 4, scratch), scratch);
+      multiply(hidden, fc2<kPlain>(x, out), multiply(norm(), fc1<kPlain>(hidden), 4, scratch), scratch);
     } else if (blocks) {
-      const int next = multiply(fc1<kBlocksOut>(hidden), 4, scratch);
-      with_aligned(spare, [&](const T* from, T* to) { multiply(fc2<kBlocksIn>(from, to), next, scratch); });
+      const int next = multiply(norm(), fc1<kBlocksOut>(hidden), 4, scratch);
+      with_aligned(spare, [&](const T* from, T* to) {
+        const auto second = fc2<kBlocksIn>(from, to);
+        gemm(second, tactic_of(second, next), blas, scratch, call.stream);
+      });
     } else {
+      norm().run(normed, row_scales, call.stream);
       gemm_with_blas(fc1<kPlain>(wide), tactic, blas, scratch, call.stream);
       quantize_rows(Unquantized<T>{wide, 1, rows, kHidden}, hidden, hidden_scales, rows, kHidden, call.stream);
       gemm_with_blas(fc2<kPlain>(x, out), tactic, blas, scratch, call.stream);

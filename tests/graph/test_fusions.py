@@ -84,6 +84,32 @@ def test_the_merging_norm_kernel(channels):
     Model(ops, {"x": x.reshape(3, 60, -1)}, {"norm.weight": weight}, "fp16").check("plugin", expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "channels", "merge"),
+    [("fp16", 384, False), ("fp16", 768, True), ("fp16", 1024, False), ("bf16", 48, False), ("int8", 384, True)],
+)
+def test_a_norm_and_a_linear_layer_are_one_plugin_for_few_rows_and_for_many(tmp_path, precision, channels, merge):
+    dtype = PRECISION_DTYPES[precision]
+    for images, features in [(1, 72), (11, 1496), (18, 904), (many(90, 1), 200)]:
+        x = noise((images, 6, 10, channels // 4) if merge else (images, 15, channels), dtype) + noise((1,), dtype)
+        rows = x
+        weights = {
+            "norm.weight": noise((channels,), dtype),
+            "y.weight": noise((features, channels), dtype, scale=channels**-0.5),
+            **({"norm.bias": noise((channels,), dtype, 1), "y.bias": noise((features,), dtype)} if images > 1 else {}),
+        }
+        ops = [{"name": "norm", "op": "layer_norm"}, {"name": "y", "op": "linear"}]
+        if merge:
+            rows = np.concatenate([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], -1).reshape(images, 15, -1)
+            ops.insert(0, {"name": "merge", "op": "patch_merging", "attrs": {"input_resolution": [6, 10]}})
+        w = {name: double(value) for name, value in weights.items()}
+        normed = F.layer_norm(double(rows), (channels,), w["norm.weight"], w.get("norm.bias"))
+        model = Model(ops, {"x": x.reshape(images, -1, x.shape[-1])}, weights, precision)
+        assert len(lowered(model.write(tmp_path)).nodes) == 1
+        model.check("plugin", F.linear(normed, w["y.weight"], w.get("y.bias")))
+
+
 def transformer_mlp(precision, rows, channels):
     dtype = PRECISION_DTYPES[precision]
     shapes = {"norm": (channels,), "fc1": (4 * channels, channels), "fc2": (channels, 4 * channels)}
