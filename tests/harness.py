@@ -27,6 +27,7 @@ from pipeline.stages.build import build_bundle, signature_of
 from pipeline.stages.compile import calibrated
 
 ROOT = Path(__file__).parents[1]
+PYTHONPATH = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
 TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.025, "fp8": 0.06}
 GUARD = 256
 
@@ -72,10 +73,9 @@ def write_config(folder, config, weights=None, name="model"):
 
 
 def cli(*arguments, cwd=ROOT, **environment):
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-m", "pipeline", *map(str, arguments)]
     return subprocess.run(
-        command, cwd=cwd, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": path} | environment
+        command, cwd=cwd, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": PYTHONPATH} | environment
     )
 
 

@@ -14,7 +14,7 @@ import typer
 import pipeline
 from pipeline.cli import app
 from scripts import op_reference
-from tests.harness import ROOT
+from tests.harness import PYTHONPATH, ROOT
 from tests.importing.models import from_text
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
@@ -50,8 +50,8 @@ def test_a_pages_commands_run_in_order(folder, page, where):
     if page == "docs/onnx.md":
         graph = "g (float[batch, 16] x) => (float[batch, 8] y) { p = MatMul(x, w)  y = Relu(p) }"
         from_text(folder, graph, {"w": (16, 8)})
-    path = shlex.quote(os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]))
-    program = f'trt-pipeline() {{ PYTHONPATH={path} {shlex.quote(sys.executable)} -m pipeline "$@"; }}'
+    python = f"PYTHONPATH={shlex.quote(PYTHONPATH)} {shlex.quote(sys.executable)}"
+    program = f'trt-pipeline() {{ {python} -m pipeline "$@"; }}'
     for line in commands(page):
         done = subprocess.run(["bash", "-c", f"{program}; {line}"], cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
@@ -87,9 +87,10 @@ def test_the_configs_in_the_manual_are_valid(folder):
 
 @pytest.mark.gpu
 def test_the_python_example(folder):
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-c", blocks("docs/runtime.md", "python")[0]]
-    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | {"PYTHONPATH": PYTHONPATH}, capture_output=True, text=True
+    )
     assert done.stdout == "(2, 8, 16, 16)\n", done.stderr
 
 

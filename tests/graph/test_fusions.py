@@ -71,12 +71,16 @@ def test_the_patch_embed_norm_kernel(precision, embed, source):
     Model(ops, {"x": x}, weights, precision).check("plugin", expected)
 
 
+def merged(x):
+    """`patch_merging` of a map `[B, H, W, C]`, as tokens."""
+    return np.concatenate([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], -1).reshape(len(x), -1, 4 * x.shape[-1])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", [5, 96])
 def test_the_merging_norm_kernel(channels):
     x, weight = noise((3, 6, 10, channels), "fp16"), noise((4 * channels,), "fp16")
-    merged = np.concatenate([x[:, 0::2, 0::2], x[:, 1::2, 0::2], x[:, 0::2, 1::2], x[:, 1::2, 1::2]], -1)
-    expected = F.layer_norm(double(merged), (4 * channels,), double(weight)).flatten(1, 2)
+    expected = F.layer_norm(double(merged(x)), (4 * channels,), double(weight))
     ops = [
         {"name": "merge", "op": "patch_merging", "attrs": {"input_resolution": [6, 10]}},
         {"name": "norm", "op": "layer_norm"},
@@ -93,7 +97,6 @@ def test_a_norm_and_a_linear_layer_are_one_plugin_for_few_rows_and_for_many(tmp_
     dtype = PRECISION_DTYPES[precision]
     for images, features in [(1, 72), (11, 1496), (18, 904), (many(90, 1), 200)]:
         x = noise((images, 6, 10, channels // 4) if merge else (images, 15, channels), dtype) + noise((1,), dtype)
-        rows = x
         weights = {
             "norm.weight": noise((channels,), dtype),
             "y.weight": noise((features, channels), dtype, scale=channels**-0.5),
@@ -101,10 +104,9 @@ def test_a_norm_and_a_linear_layer_are_one_plugin_for_few_rows_and_for_many(tmp_
         }
         ops = [{"name": "norm", "op": "layer_norm"}, {"name": "y", "op": "linear"}]
         if merge:
-            rows = np.concatenate([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], -1).reshape(images, 15, -1)
             ops.insert(0, {"name": "merge", "op": "patch_merging", "attrs": {"input_resolution": [6, 10]}})
         w = {name: double(value) for name, value in weights.items()}
-        normed = F.layer_norm(double(rows), (channels,), w["norm.weight"], w.get("norm.bias"))
+        normed = F.layer_norm(double(merged(x) if merge else x), (channels,), w["norm.weight"], w.get("norm.bias"))
         model = Model(ops, {"x": x.reshape(images, -1, x.shape[-1])}, weights, precision)
         assert len(lowered(model.write(tmp_path)).nodes) == 1
         model.check("plugin", F.linear(normed, w["y.weight"], w.get("y.bias")))
