@@ -29,7 +29,7 @@ lint:
 	  git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
 
 # The first run compiles the plugins, which the sanitizer would slow down. racecheck reports hazards inside cuBLASLt's
-# own kernels (nvjet), and crashes if they are excluded, so those are dropped from its log.
+# own kernels (nvjet). Runs that exclude those by name have crashed, so they are dropped from its log instead.
 sanitized = -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS)
 sanitizer = compute-sanitizer --report-api-errors no --print-limit 0
 sanitize:
