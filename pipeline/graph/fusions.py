@@ -102,8 +102,8 @@ def norm_linear(view: View, node: Node) -> Rewrite | None:
     *_, norm, linear = old
     site, index = view.network.site(linear), len(old) - 1
     (depth,) = concrete(site.operands["weight"].shape[1:], {})
-    gains = site.quantized or (view.hopper and site.dtype != "float32" and depth <= FEW_ROWS_DEPTH)
-    if not gains or depth % 16 or linear.inputs["x"] != norm.outputs[0]:
+    one_launch = view.hopper and site.dtype != "float32" and depth <= FEW_ROWS_DEPTH and depth % 32 == 0
+    if not (site.quantized or one_launch) or depth % 16 or linear.inputs["x"] != norm.outputs[0]:
         return None
     assert isinstance(norm.op, LayerNorm) and isinstance(linear.op, Linear)
     width = node.op.input_resolution[1] if isinstance(node.op, PatchMerging) else None

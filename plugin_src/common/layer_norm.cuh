@@ -8,9 +8,9 @@
 
 namespace pipeline {
 
-template <class T, int kChannels, bool kMerge = false>
+template <class T, int kChannels_, bool kMerge = false>
 struct LayerNorm {
-  static constexpr int kThreads = 128, kPart = kMerge ? kChannels / 4 : kChannels;
+  static constexpr int kChannels = kChannels_, kThreads = 128, kPart = kMerge ? kChannels / 4 : kChannels;
 
   const T *x, *weight, *bias;
   int64_t rows;
@@ -78,10 +78,10 @@ struct LayerNorm {
   void run(Out* out, float* scales, cudaStream_t stream) const;
 };
 
-template <int kWidth, int kChannels, class Norm, class Out>
+template <int kWidth, class Norm, class Out>
 __global__ void __launch_bounds__(Norm::kThreads)
     layer_norm_kernel(const __grid_constant__ Norm norm, Out* out, float* scales) {
-  constexpr int kLanes = Norm::template kLanesFor<kWidth>;
+  constexpr int kChannels = Norm::kChannels, kLanes = Norm::template kLanesFor<kWidth>;
   if (blockIdx.x == 0) {  // from every block, these would queue up at one slice of L2
     for (int column = threadIdx.x * 32; column < kChannels; column += Norm::kThreads * 32) {
       prefetch(norm.weight + column);
@@ -98,12 +98,12 @@ __global__ void __launch_bounds__(Norm::kThreads)
   if (sizeof(Out) == 1 && inside && threadIdx.x % kLanes == 0) scales[row] = scale;
 }
 
-template <class T, int kChannels, bool kMerge>
+template <class T, int kChannels_, bool kMerge>
 template <class Out>
-void LayerNorm<T, kChannels, kMerge>::run(Out* out, float* scales, cudaStream_t stream) const {
+void LayerNorm<T, kChannels_, kMerge>::run(Out* out, float* scales, cudaStream_t stream) const {
   constexpr int kWide = kPart * sizeof(T) % 16 == 0 ? 16 / sizeof(T) : 1;
   with_width<kWide>(aligned(16, x, weight, bias, out), [&](auto width) {
-    enqueue(layer_norm_kernel<width.value, kChannels, LayerNorm, Out>,
+    enqueue(layer_norm_kernel<width.value, LayerNorm, Out>,
             {ceil_div(rows, kThreads / kLanesFor<width.value>), kThreads}, stream, *this, out, scales);
   });
 }

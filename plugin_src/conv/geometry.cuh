@@ -18,16 +18,23 @@ struct Geometry {
   Div64 plane;
   Div32 out_width, taps, kernel_width;
 
-  __device__ Sample sample(int64_t pixel, int deformable_group, int tap) const {
+  struct Displacement {
+    const T *dy, *dx, *gain;  // without a mask, gain is dy
+  };
+  __device__ Displacement displacement(int64_t pixel, int deformable_group, int tap) const {
     const auto [image, position] = plane.divide(pixel);
-    const auto [out_y, out_x] = out_width.divide(position);
+    const int64_t first = ((image * deformable_groups + deformable_group) * taps.value + tap) * plane.value;
+    const T* dy = offset + 2 * first + position;
+    return {dy, dy + plane.value, mask ? mask + first + position : dy};
+  }
+
+  __device__ Sample sample(int64_t pixel, int deformable_group, int tap) const {
+    const auto [out_y, out_x] = out_width.divide(plane.divide(pixel).remainder);
     const auto [i, j] = kernel_width.divide(tap);
     Sample s{int(out_y * stride_y + i * dilation_y) - padding_y, int(out_x * stride_x + j * dilation_x) - padding_x};
     if constexpr (kDeformable) {
-      const int64_t channel = (image * deformable_groups + deformable_group) * taps.value + tap;
-      const float dy = offset[2 * channel * plane.value + position],
-                  dx = offset[(2 * channel + 1) * plane.value + position];
-      const float gain = mask ? float(mask[channel * plane.value + position]) : 1.f;
+      const Displacement at = displacement(pixel, deformable_group, tap);
+      const float dy = *at.dy, dx = *at.dx, gain = mask ? float(*at.gain) : 1.f;
       if (!(fabsf(dy) < 0x1p24f && fabsf(dx) < 0x1p24f)) return s;  // NaN too
       // The fraction comes from the offset alone, so it is exact however large the map is.
       const float down = dy - floorf(dy), right = dx - floorf(dx);
@@ -42,11 +49,8 @@ struct Geometry {
   }
 
   __device__ void prefetch_sample(int64_t pixel, int deformable_group, int tap) const {
-    const auto [image, position] = plane.divide(pixel);
-    const int64_t first = ((image * deformable_groups + deformable_group) * taps.value + tap) * plane.value;
-    const T* dy = offset + 2 * first + position;
-    for (const T* value : {dy, dy + plane.value, mask ? mask + first + position : dy})
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(value));
+    const Displacement at = displacement(pixel, deformable_group, tap);
+    for (const T* value : {at.dy, at.dx, at.gain}) asm volatile("prefetch.global.L1 [%0];" ::"l"(value));
   }
 
   // Where the result's first channel lies for a pixel.

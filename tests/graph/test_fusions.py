@@ -91,7 +91,7 @@ def test_the_merging_norm_kernel(channels):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("precision", "channels", "merge"),
-    [("fp16", 384, False), ("fp16", 768, True), ("fp16", 1024, False), ("bf16", 48, False), ("int8", 384, True)],
+    [("fp16", 384, False), ("fp16", 768, True), ("fp16", 1024, False), ("bf16", 96, False), ("int8", 384, True)],
 )
 def test_a_norm_and_a_linear_layer_are_one_plugin_for_few_rows_and_for_many(tmp_path, precision, channels, merge):
     dtype = PRECISION_DTYPES[precision]
