@@ -1,13 +1,16 @@
 """Chooses each plugin's tactic by timing it on the GPU, at the shapes that the profiles name.
 
-The choices are cached by GPU, library and shape. At any other shape, the kernel chooses for itself.
+A tactic that wins alone is then tried in the whole network, where launches overlap and the caches hold other data. The
+choices are cached by GPU, library and shape. At any other shape, the kernel chooses for itself.
 """
 
 import contextlib
 import functools
+import itertools
 import json
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +22,11 @@ from pipeline.runtime.plugins import Call
 
 GAIN = 0.97
 """A tactic must take less than this share of the default's time, or it may only be noise."""
-REPEATS, ROUNDS = 4, 3
+NETWORK_GAIN = 0.999
+"""The same, for the whole network with and without it."""
+REPEATS, ROUNDS, PAIRS = 4, 3, 9
+MAX_TRIALS = 32
+"""Each runs the whole network, so in a large one the later ops keep what won alone."""
 
 
 def _fastest(call: Call, dims: Mapping[str, int], pointers: Sequence[int], stream: Stream) -> int:
@@ -42,9 +49,22 @@ def _fastest(call: Call, dims: Mapping[str, int], pointers: Sequence[int], strea
     return min(medians, key=medians.__getitem__)
 
 
+def _time_ratio(rivals: Sequence[Launches], pointers: Mapping[str, int], scratch: int, stream: Stream) -> float:
+    """The first one's time over the second's. They take turns, so that drifting clocks cancel out."""
+    graphs = itertools.cycle([stream.capture(functools.partial(r.enqueue, pointers, scratch, stream)) for r in rivals])
+    times = stream.time(lambda: stream.launch(next(graphs)), 2, 2 * PAIRS)
+    return statistics.median(np.divide(times[::2], times[1::2]))
+
+
 def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
     """The tactics, by op name, that beat the default at the shapes of these inputs."""
-    chosen: dict[str, int] = {}
+    records: dict[str, Path] = {}
+    tactics: dict[Path, int] = {}
+    fresh: list[Path] = []
+
+    def chosen(without: Path | None = None) -> dict[str, int]:
+        return {name: tactics[record] for name, record in records.items() if tactics[record] and record != without}
+
     with engine.prepared(inputs) as (program, pointers, scratch, stream):
         assert isinstance(program, Launches)
         where = program.addresses(pointers, scratch)
@@ -54,15 +74,21 @@ def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
             if len(call.tactics()) == 1 or call.plugin.spec.aliases:
                 return
             record = cache_dir("tactics") / digest(engine.gpu.name, call.identity())[:32]
-            tactic = None
+            records[call.plugin.spec.name] = record
             with contextlib.suppress(OSError, ValueError):
-                tactic = json.loads(record.read_bytes())
-            if tactic not in call.tactics():
+                tactics[record] = json.loads(record.read_bytes())
+            if tactics.get(record) not in call.tactics():
                 operands = [where[name] for name in program.launcher.steps[index].tensors]
-                write_json(record, tactic := _fastest(call, program.dims, operands, stream))
-            if tactic:
-                chosen[call.plugin.spec.name] = tactic
+                tactics[record] = _fastest(call, program.dims, operands, stream)
+                fresh.append(record)
 
         program.enqueue(pointers, scratch, stream, choose)
-        stream.synchronize()
-    return chosen
+        for record in [record for record in fresh if tactics[record]][:MAX_TRIALS]:
+            rivals = [Launches(program.launcher, program.dims, chosen(without)) for without in (None, record)]
+            needed = max(rival.scratch_bytes for rival in rivals)
+            larger = DeviceBuffer(engine.gpu, needed) if needed > program.scratch_bytes else None
+            if _time_ratio(rivals, pointers, larger.pointer if larger else scratch, stream) > NETWORK_GAIN:
+                tactics[record] = 0
+    for record in fresh:
+        write_json(record, tactics[record])
+    return chosen()

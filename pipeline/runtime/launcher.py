@@ -61,14 +61,13 @@ class Launcher:
         self.buffers, self.homes = share_buffers(specs, bundle.manifest["outputs"])
 
     def program(self, dims: Mapping[str, int], profile: int, stream: Stream) -> "Launches":
-        return Launches(self, dims)
+        return Launches(self, dims, next((entry["tactics"] for entry in self.tuned if entry["dims"] == dims), {}))
 
 
 class Launches:
-    def __init__(self, launcher: Launcher, dims: Mapping[str, int]) -> None:
+    def __init__(self, launcher: Launcher, dims: Mapping[str, int], tactics: Mapping[str, int]) -> None:
         self.launcher = launcher
         self.dims = dims
-        tactics: dict[str, int] = next((entry["tactics"] for entry in launcher.tuned if entry["dims"] == dims), {})
         self.calls = [Call(step.plugin, dims, tactics.get(step.plugin.spec.name, 0)) for step in launcher.steps]
         lifetimes = [Lifetime(index, call.workspace_bytes(), index, index) for index, call in enumerate(self.calls)]
         lifetimes += [
