@@ -15,6 +15,8 @@ from benchmarks.swin import CONFIGS, PRETRAINED
 from pipeline.stages.build import start_engine
 
 CASES = ["host/swin-t"]
+SAMPLES, TURNS = 8, 40
+"""Turns are short, because the GPU's clock drifts by more than a call adds."""
 _LOAD = """
 import sys, time, pipeline.runtime.gpu
 pipeline.runtime.gpu.get_gpu().context
@@ -34,7 +36,7 @@ def _wall_timer(call: Callable[[], object], calls: int) -> Timer:
         torch.cuda.synchronize()
         return 1000 * (time.perf_counter() - start) / calls
 
-    return lambda: [once() for _ in range(RUNS // calls + 1)]
+    return lambda: [once() for _ in range(-(-SAMPLES // calls))]
 
 
 def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
@@ -57,7 +59,8 @@ def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Ite
         ):
             error = relative_error(torch.from_dlpack(engine(image=value)["logits"]).cuda(), expected)
             call = functools.partial(engine, image=value)
-            wall, bare = medians({"call": _wall_timer(call, calls), "graph": _wall_timer(replay, calls)}).values()
+            timers = {"call": _wall_timer(call, calls), "graph": _wall_timer(replay, calls)}
+            wall, bare = medians(timers, TURNS).values()
             notes = {"µs more": round(1000 * (wall - bare))}
             yield Result(f"host/b{batch},{label}", wall, "launching the graph", bare, error, notes)
     static = start_engine(pipeline.compile(config, settings | {"dims.batch": 32}))

@@ -88,10 +88,10 @@ def profiler_timer(function: Callable[[], object]) -> Timer:
     return time
 
 
-def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
+def medians(timers: Mapping[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
     """The rivals take turns, each as often first as last, so that they see the same clocks and temperature."""
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for name in list(timers)[:: -1 if turn % 2 else 1]:
             samples[name] += timers[name]()
     return {name: statistics.median(values) for name, values in samples.items()}
