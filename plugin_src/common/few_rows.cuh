@@ -3,7 +3,7 @@
 //
 // A block takes 16 rows, and each of up to four warpgroups 64 output channels. The weights come by TMA while the kernel
 // before still runs. Then each warp prepares a row in shared memory. The weights are the product's M, and the rows its
-// N. Bound by latency.
+// N. The sums are transposed through shared memory, so that a thread finishes 8 outputs of a row. Bound by latency.
 #pragma once
 
 #include "common/hopper.cuh"
@@ -17,7 +17,6 @@ constexpr int kRows = 16, kOutputs = 64, kGroups = kRows / 4, kMaxDepth = 1024;
 struct Storage {
   alignas(16) uint16_t norm[2][kMaxDepth];
   float scales[kRows];
-  uint32_t tops[kGroups / 2][kRows];  // of the results, for each kBlock outputs
   Barrier weights[kGroups];
 };
 
@@ -85,30 +84,21 @@ __global__ void __launch_bounds__(32 * kRows, 2)
     for (int box = 0; box < boxes; ++box)
       load_box(weights, shared.weights[group], own + box * 128 * kOutputs, box * 128 / sizeof(E), first_output);
   }
-  // Sum i of a thread is for this output and row.
-  const auto output = [&](int i) { return first_output + warp % 4 * 16 + i / 2 % 2 * 8 + lane / 4; };
-  const auto row = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
-  const auto at = [&](int i) {
-    return first_row + row(i) < int(p.m) && output(i) < int(p.n) ? (first_row + row(i)) * int(p.n) + output(i) : -1;
-  };
-  float bias[2] = {}, column_scale[2] = {1, 1};
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int n = min(output(2 * half), int(p.n) - 1);
-    if (multiplies && p.bias) bias[half] = float(p.bias[n]);
-    if (multiplies && P::kScaled) column_scale[half] = p.b_scales[n];
-  }
-  if (P::kQuantizes && threadIdx.x < kGroups / 2 * kRows) shared.tops[threadIdx.x / kRows][threadIdx.x % kRows] = 0;
+  // The warpgroups that share a block's scale finish their outputs together.
+  constexpr int kTeam = P::kQuantizes ? kBlock / kOutputs : 1, kLanes = kTeam * kOutputs / 8, kPitch = 8 * kLanes + 4;
+  const int member = group % kTeam, row = threadIdx.x / kLanes % kRows, column = threadIdx.x % kLanes * 8;
+  const int output = first_output - member * kOutputs + column, at = (first_row + row) * int(p.n) + output;
+  const bool writes = multiplies && first_row + row < int(p.m) && output < int(p.n);
+  Vec<typename P::Real, 8> bias{}, residual{};
+  Vec<float, 8> column_scales{};
+  if (writes && p.bias) bias = load<8>(p.bias + output);
+  if (writes && P::kScaled) column_scales = load<8>(p.b_scales + output);
   const auto rows = staged(source, shared);
   __syncthreads();
   wait_for_inputs();
 
-  typename P::Real residuals[8] = {};
   if constexpr (P::kResidual) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (multiplies && at(i) >= 0) residuals[i] = p.residual[at(i)];
-    }
+    if (writes) residual = load<8>(p.residual + at);
   }
   const float scale = prepare<E>(rows, min(first_row + warp, int(p.m) - 1), p.k, [&](int column, Vec<E, 8> values) {
     store(reinterpret_cast<E*>(operand + swizzled<128, kRows>(warp, column * sizeof(E))), values);
@@ -130,37 +120,28 @@ __global__ void __launch_bounds__(32 * kRows, 2)
   cute::warpgroup_commit_batch();
   cute::warpgroup_wait<0>();
   pin(sums);
-  float results[8];
+  float* transposed = reinterpret_cast<float*>(own - member * boxes * 128 * kOutputs);  // in place of the weights
+  sync_threads(1 + group / kTeam, 128 * kTeam);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float factor = P::kScaled ? shared.scales[row(i)] * column_scale[i / 2 % 2] : 1.f;
-    results[i] = P::finish(as_float(sums[i]), factor, bias[i / 2 % 2], float(residuals[i]));
+    transposed[(i / 4 * 8 + lane % 4 * 2 + i % 2) * kPitch + warp % (4 * kTeam) * 16 + i / 2 % 2 * 8 + lane / 4] =
+        as_float(sums[i]);
   }
+  sync_threads(1 + group / kTeam, 128 * kTeam);
 
-  if constexpr (P::kQuantizes) {  // two warpgroups share a block of outputs
+  auto results = load<8>(transposed + row * kPitch + column);
 #pragma unroll
-    for (int i : {0, 1, 4, 5}) {
-      RowScale<Out> block;
-      block.add(results[i]), block.add(results[i + 2]);
-      for (int step : {4, 8, 16}) block.add(__shfl_xor_sync(~0u, block.top, step));
-      if (lane < 4) atomicMax(&shared.tops[group / 2][row(i)], __float_as_uint(block.top));
-    }
-    sync_threads(1 + group / 2, 256);
-#pragma unroll
-    for (int i : {0, 1, 4, 5}) {
-      RowScale<Out> block{__uint_as_float(shared.tops[group / 2][row(i)])};
-      block.template finish<1>();
-      if (at(i) < 0) continue;
-      const auto pair = block.quantize(Vec<float, 2>{results[i], results[i + 2]});
-      p.out[at(i)] = pair[0], p.out[at(i + 2)] = pair[1];
-      if (output(i) % kBlock == 0)
-        p.out_scales[output(i) / kBlock * p.scale_pitch() + first_row + row(i)] = block.value;
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (at(i) >= 0) p.out[at(i)] = Out(results[i]);
-    }
+  for (int i = 0; i < 8; ++i)
+    results[i] = P::finish(results[i], P::kScaled ? shared.scales[row] * column_scales[i] : 1.f, float(bias[i]),
+                           float(residual[i]));
+  if constexpr (P::kQuantizes) {
+    RowScale<Out> block;
+    for (float result : results.at) block.add(result);
+    block.template finish<kLanes>();
+    if (writes) store_global(p.out + at, block.quantize(results));
+    if (writes && column == 0) p.out_scales[output / kBlock * p.scale_pitch() + first_row + row] = block.value;
+  } else if (writes) {
+    store_global(p.out + at, convert<Out>(results));
   }
 #endif
 }
@@ -170,13 +151,17 @@ template <class P, class Source>
 bool launch(const Source& source, const P& p, cudaStream_t stream) {
   static_assert(kBlock == 2 * kOutputs);
   const int64_t bytes = p.k * sizeof(*p.b);
-  if (!on_hopper() || bytes % 32 || p.k > kMaxDepth || !aligned(16, p.b)) return false;
+  if (!on_hopper() || bytes % 32 || p.k > kMaxDepth || p.n % 8 ||
+      !aligned(16, p.b, p.out, p.bias, p.residual, p.b_scales))
+    return false;
   for (int per_sm : {1, 2}) {
     for (int groups = 1 + P::kQuantizes; groups <= kGroups; groups += 1 + P::kQuantizes) {
       const int64_t tiles = ceil_div(p.n, groups * kOutputs), blocks = ceil_div(p.m, kRows) * tiles;
       const size_t shared = round_up(bytes, 128) * (groups * kOutputs + kRows) + sizeof(Storage);
       if (blocks > per_sm * sm_count() || per_sm * (shared + 1024) > kHopperShared + 1024) continue;
-      enqueue(kernel<P, Source>, {blocks, 32 * kRows, shared}, stream,
+      // Blocks that start early crowd onto the first multiprocessors to come free, unless each takes over half of one.
+      const size_t asked = per_sm == 1 ? std::max<size_t>(shared, kHopperShared / 2 + 512) : shared;
+      enqueue(kernel<P, Source>, {blocks, 32 * kRows, asked}, stream,
               tensor_map(p.b, 1, p.b_rows(), p.k, p.k, kOutputs, 128), source, p, groups, Div32(tiles));
       return true;
     }
@@ -194,7 +179,7 @@ template <class P, int kChannels, bool kMerge>
 bool run(const LayerNorm<typename P::Real, kChannels, kMerge>& norm, const P& p, cudaStream_t stream) {
   if constexpr (kChannels <= kMaxDepth && kChannels % 32 == 0) {
     // Every block of a strip repeats the norm and the quantising, which soon costs more than a launch.
-    if (P::kScaled && p.m * p.n * p.k > 150'000'000) return false;
+    if (P::kScaled && p.m * p.n * p.k > 300'000'000) return false;
     return aligned(16, norm.x, norm.weight, norm.bias) && launch(norm, p, stream);
   }
   return false;

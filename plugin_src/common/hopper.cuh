@@ -7,6 +7,7 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm90.hpp>
@@ -53,6 +54,17 @@ __device__ inline void load_box(const CUtensorMap& map, Barrier& done, void* to,
 
 __device__ inline void store_box(const CUtensorMap& map, const void* from, int column, int row, int matrix = 0) {
   cute::SM90_TMA_STORE_3D::copy(&map, from, column, row, matrix);
+}
+
+// Stores 16 bytes in another block of the cluster, and counts them on its barrier. Both are given as this block's own.
+template <class T>
+__device__ void send(T* to, Barrier& done, int block, const Vec<T, 4>& values) {
+  const uint4 words = reinterpret_cast<const uint4&>(values);
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                   cute::set_block_rank(shared_address(to), block)),
+               "r"(cute::set_block_rank(shared_address(&done), block)), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w)
+               : "memory");
 }
 
 // The widest swizzle that divides a row of `bytes`.

@@ -5,6 +5,9 @@
 // other's product; a single team finishes sooner when a block has only one tile. Results leave through shared memory
 // and TMA. Deep products are bound by the tensor cores, shallow ones by memory or the epilogue, and small ones by
 // latency.
+//
+// A few deep tiles are bound by what one multiprocessor can load. A cluster then shares out each tile's depth, and its
+// first block adds up the others' sums.
 #pragma once
 
 #include <cmath>
@@ -19,6 +22,7 @@ struct Tile {
   static constexpr int kSlabs = kSlabs_;  // of 64 rows, for each warpgroup
   static constexpr int kN = kN_, kSharers = kSharers_, kTeams = kTeams_, kGroups = kSharers * kTeams;
   static constexpr int kRows = 64 * kSlabs, kM = kSharers * kRows;
+  static constexpr bool kSplits = kN == 32;  // a wider one has too many sums to send
 };
 
 template <class Tile, class P>
@@ -37,16 +41,22 @@ struct Storage {
   uint8_t out[Tile::kGroups][kOutBytes];
   float block_scales[kStages][kBlockScales], bias[Tile::kGroups][Tile::kN], scale[Tile::kGroups][Tile::kN];
   Barrier full[kStages], empty[kStages], residual[Tile::kGroups];
+  alignas(16) Barrier gathered;  // the other blocks' sums, which follow this struct
 };
 
 struct Schedule {
-  int tiles, steps;
+  int tiles, steps, splits;  // each of the splits takes that many steps
   Div32 per_matrix, per_panel, panel_width, last_width;
   int whole_panels;
 
   struct Place {
     int matrix, row, column;
   };
+  // The block's first tile, and its share of the depth.
+  template <class Tile>
+  __device__ int2 start() const {
+    return Tile::kSplits ? int2{int(blockIdx.x) / splits, int(blockIdx.x) % splits} : int2{int(blockIdx.x), 0};
+  }
   // Tiles run along N inside panels of columns, so that one wave's share of b stays in L2.
   __device__ Place place(int tile) const {
     const auto [matrix, index] = per_matrix.divide(tile);
@@ -60,14 +70,16 @@ struct Schedule {
 template <class Tile, class P, class Store>
 __device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const Schedule& schedule, int role) {
   constexpr int kDepth = 128 / sizeof(typename P::In);
+  const auto [first_tile, split] = schedule.start<Tile>();
   if (role != 1 || !p.constant_b) wait_for_inputs();
   Ring<Store::kStages> ring;
-  for (int tile = blockIdx.x; tile < schedule.tiles; tile += gridDim.x) {
+  for (int tile = first_tile; tile < schedule.tiles; tile += gridDim.x) {
     const auto place = schedule.place(tile);
     const int row = role == 1 ? place.column * Tile::kN : place.row * Tile::kM;
     const int matrix = (role == 1 ? p.stacked_b : p.stacked_a) ? place.matrix : 0;
     const int bytes = role == 2 ? 4 * min(Tile::kM, int(p.scale_pitch()) - row) : 128 * (role ? Tile::kN : Tile::kM);
-    for (int step = 0; step < schedule.steps; ++step, ring.next()) {
+    const int first = split * schedule.steps, end = first + schedule.steps;
+    for (int step = first; step < end; ++step, ring.next()) {
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.phase ^ 1);
       full.arrive_and_expect_tx(bytes);
@@ -82,10 +94,80 @@ __device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const
   }
 }
 
+template <class Tile, class P>
+using Sums = typename Wgmma<typename P::In, Tile::kN>::Sum[Tile::kSlabs][Tile::kN / 2];
+
+// Starts the product of the ring's current stage, for the rows from `row_offset`.
+template <class Tile, class P, class Store>
+__device__ void start_step(Sums<Tile, P>& sums, Store& shared, const Ring<Store::kStages>& ring, int row_offset,
+                           int accumulate) {
+  const uint64_t a = tile_descriptor(shared.stages[ring.stage].a + row_offset * 128);
+  const uint64_t b = tile_descriptor(shared.stages[ring.stage].b);
+  shared.full[ring.stage].wait(ring.phase);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+#pragma unroll
+    for (int slab = 0; slab < Tile::kSlabs; ++slab)
+      Wgmma<typename P::In, Tile::kN>::run(sums[slab], a + slab * 512 + 2 * k, b + 2 * k, accumulate | k);
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Takes kCount steps, each with its own scales. Their sums are added up here, while the other warpgroups multiply.
+template <class Tile, class P, int kCount, class Store>
+__device__ void add_blocks(float (&totals)[Tile::kN / 2], Store& shared, Ring<Store::kStages>& ring, int row_offset,
+                           int first_row) {
+  static_assert(kCount < Store::kStages);
+  const bool reads = threadIdx.x % 4 == 0;  // each reader releases the stage itself
+  Sums<Tile, P> sums[kCount];
+  float scales[kCount][2] = {};
+  int stages[kCount];
+#pragma unroll
+  for (int step = 0; step < kCount; ++step, ring.next()) {
+    start_step<Tile, P>(sums[step], shared, ring, row_offset, false);
+    const float* staged = shared.block_scales[stages[step] = ring.stage] + row_offset + first_row;
+    if (reads) scales[step][0] = staged[0], scales[step][1] = staged[8];
+  }
+#pragma unroll
+  for (int i = 0; i < 2 * kCount; ++i) scales[i / 2][i % 2] = __shfl_sync(~0u, scales[i / 2][i % 2], 0, 4);
+  cute::warpgroup_wait<0>();
+  pin(sums), pin(scales);
+#pragma unroll
+  for (int step = 0; step < kCount; ++step) {
+    if (reads) shared.empty[stages[step]].arrive();
+#pragma unroll
+    for (int i = 0; i < Tile::kN / 2; ++i) totals[i] += scales[step][i / 2 % 2] * as_float(sums[step][0][i]);
+  }
+}
+
+// Adds the sums of a cluster's other blocks to those of its first.
+template <class Store, class Sum, int kCount>
+__device__ void gather(Sum (&sums)[kCount], Store& shared, int split, int splits) {
+  const auto place = [&](int other, int i) {
+    return reinterpret_cast<Sum*>(&shared + 1) + ((other - 1) * kCount + i) * 128 + threadIdx.x % 128 * 4;
+  };
+  if (split) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4)
+      send(place(split, i), shared.gathered, 0, Vec<Sum, 4>{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    return;
+  }
+  if (threadIdx.x % 128 == 0) shared.gathered.arrive_and_expect_tx((splits - 1) * 128 * sizeof sums);
+  shared.gathered.wait(0);
+  for (int other = 1; other < splits; ++other) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const auto four = load<4>(place(other, i));
+#pragma unroll
+      for (int e = 0; e < 4; ++e) sums[i + e] += four[e];
+    }
+  }
+}
+
 template <class Tile, class P, class Store>
 __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtensorMap& residual_map, const P& p,
                         const Schedule& schedule, int group) {
-  using Mma = Wgmma<typename P::In, Tile::kN>;
   using Out = typename P::Out;
   constexpr int kTurn = 1, kOwn = 3, kTeams = Tile::kTeams, kWidth = Store::kOutWidth;
   constexpr int kBoxes = Tile::kN * sizeof(Out) / kWidth, kBoxColumns = kWidth / sizeof(Out);
@@ -96,13 +178,14 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
   uint8_t* staged = shared.out[group];
   Ring<Store::kStages> ring;
   int residual_phase = 0;
+  const auto [first_tile, split] = schedule.start<Tile>();
   if (kTeams > 1) ring.skip(team * schedule.steps);
   wait_for_inputs();
 
-  for (int tile = blockIdx.x + team * gridDim.x; tile < schedule.tiles; tile += kTeams * gridDim.x) {
+  for (int tile = first_tile + team * gridDim.x; tile < schedule.tiles; tile += kTeams * gridDim.x) {
     const auto place = schedule.place(tile);
     const int row = place.row * Tile::kM + row_offset, column = place.column * Tile::kN;
-    if (P::kResidual && thread == 0) {
+    if (P::kResidual && thread == 0 && split == 0) {
       cute::tma_store_wait<0>();
       shared.residual[group].arrive_and_expect_tx(Store::kOutBytes);
       for (int box = 0; box < kBoxes; ++box) {
@@ -127,36 +210,22 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       }
     }
 
-    typename Mma::Sum sums[Tile::kSlabs][Tile::kN / 2];
+    Sums<Tile, P> sums;
     float totals[Tile::kN / 2] = {};
-    if (kTeams > 1 && tile != blockIdx.x) sync_threads(kTurn + team, 128 * Tile::kGroups);
+    if (kTeams > 1 && tile != first_tile) sync_threads(kTurn + team, 128 * Tile::kGroups);
     int previous = 0;
-    for (int step = 0; step < schedule.steps; ++step, previous = ring.stage, ring.next()) {
-      const uint64_t a = tile_descriptor(shared.stages[ring.stage].a + row_offset * 128);
-      const uint64_t b = tile_descriptor(shared.stages[ring.stage].b);
-      shared.full[ring.stage].wait(ring.phase);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-#pragma unroll
-        for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-          Mma::run(sums[slab], a + slab * 512 + 2 * k, b + 2 * k, P::kBlocked ? k : step | k);
-        }
+    if constexpr (P::kBlocked) {
+      // A narrow tile's product is shorter than the wait for it, so several run at a time.
+      constexpr int kTogether = Tile::kN <= 64 ? 3 : 1;
+      int left = schedule.steps;
+      if constexpr (kTogether > 1) {
+        for (; left >= kTogether; left -= kTogether)
+          add_blocks<Tile, P, kTogether>(totals, shared, ring, row_offset, first_row);
       }
-      cute::warpgroup_commit_batch();
-      if constexpr (P::kBlocked) {
-        // Each step's sums are scaled and added up here, while the other warpgroups multiply.
-        const float* staged_scales = shared.block_scales[ring.stage] + row_offset + first_row;
-        const bool reads = lane % 4 == 0;  // each reader releases the stage itself
-        float scales[2] = {};
-        if (reads) scales[0] = staged_scales[0], scales[1] = staged_scales[8];
-        for (float& scale : scales) scale = __shfl_sync(~0u, scale, 0, 4);
-        cute::warpgroup_wait<0>();
-        pin(sums), pin(scales);
-        if (reads) shared.empty[ring.stage].arrive();
-#pragma unroll
-        for (int i = 0; i < Tile::kN / 2; ++i) totals[i] += scales[i / 2 % 2] * as_float(sums[0][i]);
-      } else {
+      for (; left; --left) add_blocks<Tile, P, 1>(totals, shared, ring, row_offset, first_row);
+    } else {
+      for (int step = 0; step < schedule.steps; ++step, previous = ring.stage, ring.next()) {
+        start_step<Tile, P>(sums, shared, ring, row_offset, step);
         cute::warpgroup_wait<1>();
         if (step > 0 && lane == 0) shared.empty[previous].arrive();
       }
@@ -177,6 +246,10 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       cute::warpgroup_wait<0>();
       pin(sums);
       if (lane == 0) shared.empty[previous].arrive();
+    }
+    if (Tile::kSplits && schedule.splits > 1) {
+      P::kBlocked ? gather(totals, shared, split, schedule.splits) : gather(sums[0], shared, split, schedule.splits);
+      if (split) return;
     }
     if (P::kResidual) shared.residual[group].wait(residual_phase), residual_phase ^= 1;
 
@@ -254,11 +327,13 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
     shared.full[threadIdx.x].init(Store::kProducers);
     shared.empty[threadIdx.x].init((P::kBlocked ? 32 : 4) * Tile::kSharers);
     if (threadIdx.x < Tile::kGroups) shared.residual[threadIdx.x].init(1);
+    if (Tile::kSplits && threadIdx.x == 0) shared.gathered.init(1);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     for (const CUtensorMap* map : {&b, &a, &out, &residual}) cute::prefetch_tma_descriptor(map);
   }
   __syncthreads();
+  if (Tile::kSplits && schedule.splits > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
   const int group = warpgroup_index();
   if (group == 0) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kGroups == 2 ? 40 : 32>();
@@ -271,6 +346,15 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
 #endif
 }
 
+// Among how many blocks a tile's steps are shared out.
+template <class Tile>
+int splits_of(int64_t tiles, int64_t steps) {
+  for (int splits : {4, 2}) {
+    if (Tile::kSplits && tiles * splits <= sm_count() && steps % splits == 0 && steps >= 6 * splits) return splits;
+  }
+  return 1;
+}
+
 template <class Tile, class P>
 void run(const P& p, cudaStream_t stream) {
   using Store = Storage<Tile, P>;
@@ -278,13 +362,22 @@ void run(const P& p, cudaStream_t stream) {
   const int64_t rows = ceil_div(p.m, Tile::kM), columns = ceil_div(p.n, Tile::kN);
   const int64_t tiles = p.matrices * rows * columns, panel = columns <= 24 ? columns : 12;
   require(tiles < INT32_MAX / 2, "the product has too many tiles");
-  const Schedule schedule{int(tiles), int(ceil_div(p.k * sizeof(*p.a), 128)), rows * columns,      rows * panel,
-                          panel,      std::max<int64_t>(columns % panel, 1),  int(columns / panel)};
+  const int steps = ceil_div(p.k * sizeof(*p.a), 128), splits = splits_of<Tile>(tiles, steps);
+  const Schedule schedule{int(tiles),
+                          steps / splits,
+                          splits,
+                          rows * columns,
+                          rows * panel,
+                          panel,
+                          std::max<int64_t>(columns % panel, 1),
+                          int(columns / panel)};
+  const Grid grid{std::min<int64_t>(tiles * splits, sm_count()), 128 * (Tile::kGroups + 1),
+                  sizeof(Store) + (splits - 1) * Tile::kM * Tile::kN * sizeof(float), splits};
   const auto result = [&](auto* data) {
     return tensor_map(data, p.matrices, p.m, p.n, p.n, Tile::kRows, Store::kOutWidth);
   };
-  enqueue(gemm_kernel<Tile, P>, {std::min<int64_t>(tiles, sm_count()), 128 * (Tile::kGroups + 1), sizeof(Store)},
-          stream, tensor_map(p.a, p.stacked_a ? p.matrices : 1, p.m, p.k, p.k, Tile::kM, 128),
+  enqueue(gemm_kernel<Tile, P>, grid, stream,
+          tensor_map(p.a, p.stacked_a ? p.matrices : 1, p.m, p.k, p.k, Tile::kM, 128),
           tensor_map(p.b, p.stacked_b ? p.matrices : 1, p.b_rows(), p.k, p.k, Tile::kN, 128), result(p.out),
           result(P::kResidual ? p.residual : p.out), p, schedule);
 }
