@@ -3,11 +3,11 @@
 // A block takes up to 32 vectors of `inner`; its other threads share out `length`, and add up in shared memory.
 #include "common/device.cuh"
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kTogether = 8;  // loads in flight
 
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads)
-    mean_kernel(const T* x, T* out, int64_t outputs, int64_t length, Div64 inner, int across, int sharers) {
+__global__ void __launch_bounds__(kThreads) mean_kernel(const T* x, T* out, int64_t outputs, int64_t length,
+                                                        Div64 inner, int across, int sharers, float weight) {
   __shared__ Vec<float, kWidth> partial[kThreads];
   const int share = threadIdx.x / across % sharers, group = threadIdx.x / (across * sharers);
   const int64_t index =
@@ -16,11 +16,15 @@ __global__ void __launch_bounds__(kThreads)
   Vec<float, kWidth> sum{};
   wait_for_inputs();
   if (index < outputs) {
-#pragma unroll 8
-    for (int64_t i = share; i < length; i += sharers) {
-      const auto values = load_floats<kWidth>(x + (outer * length + i) * inner.value + column);
+    for (int64_t first = share; first < length; first += kTogether * sharers) {
+      Vec<T, kWidth> held[kTogether] = {};
 #pragma unroll
-      for (int e = 0; e < kWidth; ++e) sum[e] += values[e];
+      for (int i = 0; i < kTogether; ++i) {
+        if (const int64_t row = first + i * sharers; row < length)
+          held[i] = load<kWidth>(x + (outer * length + row) * inner.value + column);
+      }
+#pragma unroll
+      for (int i = 0; i < kTogether * kWidth; ++i) sum[i % kWidth] += float(held[i / kWidth][i % kWidth]);
     }
   }
   for (int half = sharers / 2; half > 0; half /= 2) {
@@ -32,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   if (share > 0 || index >= outputs) return;
-  for (float& value : sum.at) value /= length;
+  for (float& value : sum.at) value *= weight;
   store(out + index, convert<T>(sum));
 }
 
@@ -42,6 +46,7 @@ void launch(const Call& call) {
   with_width<16 / sizeof(T)>(aligned(16, x.data, out.data, inner * sizeof(T)), [&](auto width) {
     const Team team(inner / width.value, length, kThreads);
     enqueue(mean_kernel<width.value>, {ceil_div(out.count() / width.value, kThreads / team.sharers), kThreads},
-            call.stream, x.as<T>(), out.as<T>(), out.count(), length, Div64(inner), team.across, team.sharers);
+            call.stream, x.as<T>(), out.as<T>(), out.count(), length, Div64(inner), team.across, team.sharers,
+            1.f / length);
   });
 }
