@@ -172,15 +172,18 @@ template <class Store>
 struct Weights {
   Store& shared;
   int group;
-  bool paired;  // whether two warpgroups work on one item, and take its products in turn
+  int sharers;  // how many warpgroups work on one item, and take its products in turn
   Ring<Store::kStages> ring;
 
-  static constexpr int kTurn = 5;  // the first of two named barriers
+  static constexpr int kJoin = 5, kTurn = 6;  // named barriers; each sharer has one for its turn
   __device__ void take_turn() const {
-    if (paired) sync_threads(kTurn + group, 256);
+    if (sharers > 1) sync_threads(kTurn + group, 256);
   }
   __device__ void pass_turn(int panels) {
-    if (paired) signal_threads(kTurn + 1 - group, 256), ring.skip(panels);
+    if (sharers > 1) signal_threads(kTurn + (group + 1) % sharers, 256), ring.skip((sharers - 1) * panels);
+  }
+  __device__ void join() const {
+    if (sharers > 1) sync_threads(kJoin, 128 * sharers);
   }
   __device__ void release(int stage) const {
     if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
@@ -227,8 +230,8 @@ struct Arguments {
   int items;  // of 64 rows
 };
 
-// With kPaired there is a block for each item.
-template <class Half, bool kPaired>
+// With kShared there is a block for each item.
+template <class Half, bool kShared>
 __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __grid_constant__ Half half) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Store = Storage<Half>;
@@ -237,7 +240,7 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
   Store& shared = *reinterpret_cast<Store*>(memory);
   if (threadIdx.x < Store::kStages) {
     shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(kPaired ? 4 : 4 * kGroups);
+    shared.empty[threadIdx.x].init(kShared ? 4 : 4 * kGroups);
     cutlass::arch::fence_barrier_init();
   }
   for (int i = 4 * threadIdx.x; i < Half::kFloats; i += 4 * blockDim.x)
@@ -260,13 +263,14 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kGroups == 2 ? 240 : kGroups == 3 ? 160 : 112>();
-    Weights<Store> weights{shared, group, kPaired};
+    Weights<Store> weights{shared, group, kShared ? kGroups : 1};
     const auto prepared = half.prepare();
     wait_for_inputs();
-    if constexpr (kPaired) {
-      if (group == 1) weights.pass_turn(Half::kPanelsEach);
+    if constexpr (kShared) {
+      weights.ring.skip(group * Half::kPanelsEach);
+      if (group == kGroups - 1) weights.pass_turn(0);
       half.run(blockIdx.x, weights, prepared);
-      if (group == 0) weights.take_turn();
+      if (group == Half::kProducts % kGroups) weights.take_turn();
       return;
     }
     for (int first = blockIdx.x; first < half.items; first += stride) {
@@ -293,7 +297,7 @@ template <class Half>
 void launch(const Half& half, cudaStream_t stream) {
   static_assert(Storage<Half>::kStages >= 2 && sizeof(Storage<Half>) <= kHopperShared);
   const Grid grid{std::min(half.items, sm_count()), 128 * (Half::kGroups + 1), sizeof(Storage<Half>)};
-  enqueue(half.items <= sm_count() ? kernel<Half, Half::kPairs> : kernel<Half, false>, grid, stream, half);
+  enqueue(half.items <= sm_count() ? kernel<Half, Half::kShares> : kernel<Half, false>, grid, stream, half);
 }
 
 // The thread's upper row among a warpgroup's 64. Its lower one is 8 further on.

@@ -18,7 +18,7 @@ struct Mlp : Arguments<T> {
   using Second = Layer<E, kChannels>;
   static constexpr int kFloats = 2 * kChannels + First::kFloats + Second::kFloats;
   static constexpr int kPanelBytes = std::max(kChunk * panel_depth(kChannels * sizeof(E)), kPiece * 128);
-  static constexpr bool kPairs = false;
+  static constexpr bool kShares = false;
   struct Own {};
 
   int64_t count;
