@@ -52,7 +52,7 @@ struct Attention : Arguments<T> {
     return {row(upper_row()), row(upper_row() + 8)};
   }
 
-  __device__ Warp prepare() const { return Warp(threadIdx.x % 128 / 32, windows.shift); }
+  __device__ Warp prepare() const { return Warp(threadIdx.x % 128 / 32, windows); }
 
   template <class Weights>
   __device__ void run(int item, Weights& weights, const Warp& attention) const {

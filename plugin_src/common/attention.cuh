@@ -14,6 +14,8 @@ struct Windows {
   WindowGrid grid;
   Div32 per_image;
   int count, shift, down;
+  // For each lane of four, a bit for each of its keys that lies past the seam of the shift. Windows of up to 16.
+  uint64_t past_y[4] = {}, past_x[4] = {};
 
   Windows(int64_t images, int64_t height, int64_t width, int size, int shift)
       : grid(height, width, size, shift),
@@ -22,6 +24,11 @@ struct Windows {
         shift(shift),
         down(ceil_div(height, size)) {
     require(images * per_image.value < INT32_MAX / 2, "too many windows");
+    for (int key = 0; key < std::min(size * size, 256); ++key) {
+      const int lane = key % 8 / 2, bit = key / 8 * 2 + key % 2;
+      past_y[lane] |= uint64_t(key / size >= size - shift) << bit;
+      past_x[lane] |= uint64_t(key % size >= size - shift) << bit;
+    }
   }
 
   struct Place {
@@ -50,15 +57,9 @@ struct WarpAttention {
   // For each of the lane's two queries, a bit for each of its keys that lies across the seam of the shift.
   Bits across_y[2], across_x[2];
 
-  __device__ WarpAttention(int tile, int shift) {
-    const int lane = threadIdx.x % 32, seam = kWindow - shift;
-    Bits past_y = 0, past_x = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * kKeyTiles; ++i) {
-      const int key = i / 2 * 8 + lane % 4 * 2 + i % 2;
-      past_y |= Bits(key >= seam * kWindow) << i;
-      past_x |= Bits(key % kWindow >= seam) << i;
-    }
+  __device__ WarpAttention(int tile, const Windows& windows) {
+    const int lane = threadIdx.x % 32, seam = kWindow - windows.shift;
+    const Bits past_y = windows.past_y[lane % 4], past_x = windows.past_x[lane % 4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = tile * 16 + half * 8 + lane / 4;
@@ -97,11 +98,10 @@ struct WarpAttention {
         }
       }
     }
-    float inverse[2];
     scale *= kLog2e;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float top = -INFINITY, sum = 0;
+      float top = -INFINITY;
 #pragma unroll
       for (int j = 0; j < kKeyTiles; ++j) top = fmaxf(top, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
       top = lanes_max<4>(top) * scale;
@@ -110,12 +110,13 @@ struct WarpAttention {
       for (int j = 0; j < kKeyTiles; ++j) {
         const float low = fast_exp2(fmaf(scores[j][2 * half], scale, -top));
         const float high = 8 * j + 1 < kTokens ? fast_exp2(fmaf(scores[j][2 * half + 1], scale, -top)) : 0.f;
-        sum += low + high;
         weights[j / 2][j % 2 * 2 + half] = pack<T>(low, high);
       }
-      inverse[half] = __fdividef(1.f, lanes_sum<4>(sum));
     }
-    return {inverse[0], inverse[1]};
+    float sums[4] = {};  // as a product with ones, which takes fewer instructions
+#pragma unroll
+    for (int j = 0; j < kQueryTiles; ++j) mma<T>(sums, weights[j], pack<T>(1, 1), pack<T>(1, 1));
+    return {__fdividef(1.f, sums[0]), __fdividef(1.f, sums[2])};
   }
 };
 

@@ -48,35 +48,43 @@ struct WindowAttention {
     Buffer* buffers = reinterpret_cast<Buffer*>(memory);
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int head = blockIdx.x % heads, stride = gridDim.x / heads, channels = heads * kHeadDim;
-    const Warp attention(warp, windows.shift);
+    const Warp attention(warp, windows);
     typename Warp::Scores position;
     Warp::load_bias(position, bias, head, warp);
 
-    // Each warp moves its own 16 tokens, in 16-byte chunks.
-    const auto each_chunk = [&](auto body) {
+    // Each warp moves its own 16 tokens, in 16-byte chunks. A lane works out the row of one, and passes it on.
+    const auto each_chunk = [&](int64_t row, auto body) {
 #pragma unroll
-      for (int i = 0; i < kChunks / 2; ++i) body(warp * 16 + (lane + 32 * i) / kChunks, (lane + 32 * i) % kChunks * 8);
+      for (int i = 0; i < kChunks / 2; ++i) {
+        const int token = (lane + 32 * i) / kChunks;
+        body(warp * 16 + token, __shfl_sync(~0u, row, token), (lane + 32 * i) % kChunks * 8);
+      }
     };
-    const auto fetch = [&](int window, Buffer& to) {
-      const auto place = windows.place(window);
-      each_chunk([&](int token, int column) {
-        if (token >= kTokens) return;
-        const T* from = source(row_of(place, window, token), head) + column;
+    const auto own_row = [&](int window) {
+      const int token = warp * 16 + lane % 16;
+      return token < kTokens ? row_of(windows.place(window), window, token) : -1;
+    };
+    const auto fetch = [&](int64_t own, Buffer& to) {
+      each_chunk(own, [&](int token, int64_t row, int column) {
+        if (kTokens % 16 && token >= kTokens) return;
 #pragma unroll
-        for (int part = 0; part < 3; ++part) copy_async(&to[part][token][column], from + part * channels);
+        for (int part = 0; part < 3; ++part)
+          copy_async(&to[part][token][column], source(row, head) + column + part * channels);
       });
     };
-    each_chunk([&](int token, int column) {
-      if (token < kTokens) return;
+    int64_t next = own_row(blockIdx.x / heads);
+    each_chunk(next, [&](int token, int64_t, int column) {
+      if (kTokens % 16 == 0 || token < kTokens) return;
       for (int i = 0; i < 6; ++i) store(&buffers[i / 3][i % 3][token][column], Vec<T, 8>{});
     });
     wait_for_inputs();
-    fetch(blockIdx.x / heads, buffers[0]);
+    fetch(next, buffers[0]);
 
     for (int window = blockIdx.x / heads, turn = 0; window < windows.count; window += stride, turn ^= 1) {
+      const int64_t own = next;
       wait_for_copies();
       __syncthreads();
-      if (window + stride < windows.count) fetch(window + stride, buffers[turn ^ 1]);
+      if (window + stride < windows.count) fetch(next = own_row(window + stride), buffers[turn ^ 1]);
       auto &q = buffers[turn][0], &k = buffers[turn][1], &v = buffers[turn][2];
       const auto place = windows.place(window);
 
@@ -116,8 +124,7 @@ struct WindowAttention {
         }
       }
       __syncwarp();
-      each_chunk([&](int token, int column) {
-        const int64_t row = token < kTokens ? row_of(place, window, token) : -1;
+      each_chunk(own, [&](int token, int64_t row, int column) {
         if (row >= 0) store(out + row * channels + head * kHeadDim + column, load<8>(&q[token][column]));
       });
     }

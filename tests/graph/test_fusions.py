@@ -144,7 +144,7 @@ def test_an_8_bit_mlp_is_one_plugin(tmp_path, precision):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "fp8"])
-@pytest.mark.parametrize("channels", [96, 128, 192, 384])
+@pytest.mark.parametrize("channels", [96, 128, 192, 384, 768])
 def test_the_mlp_kernels(precision, channels):
     for rows in (49, many(30_001, 200) if channels < 384 else 200):
         model, expected = transformer_mlp(precision, rows, channels)

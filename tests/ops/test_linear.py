@@ -18,6 +18,7 @@ from tests.harness import double, error_of, forms, many, noise, one_op, precisio
 )
 @example(rows=many(20_000, 3000), depth=96, features=384, biased=True)  # many tiles for each block
 @example(rows=130, depth=200, features=many(4000, 1000), biased=True)  # several panels of columns
+@example(rows=35, depth=1528, features=40, biased=True)  # four blocks share a tile's depth
 def test_agrees_with_pytorch(form, precision, epilogue, rows, depth, features, biased):
     x, weight = noise((2, rows, depth), precision), noise((features, depth), precision, scale=depth**-0.5)
     bias = noise((features,), precision) if biased else None
@@ -35,7 +36,8 @@ def test_agrees_with_pytorch(form, precision, epilogue, rows, depth, features, b
     rows=st.sampled_from([9, 130, 777]), depth=st.sampled_from([13, 96, 1024]), features=st.sampled_from([7, 96, 1000])
 )
 @example(rows=many(9000, 300), depth=200, features=384)
-@example(rows=50, depth=800, features=70)  # few enough rows for one launch
+@example(rows=50, depth=800, features=72)  # few enough rows for one launch
+@example(rows=70, depth=3000, features=40)  # four blocks share a tile's depth
 def test_in_8_bits(form, precision, epilogue, rows, depth, features):
     x, weight = noise((rows, depth), "fp16"), noise((features, depth), "fp16", scale=depth**-0.5)
     bias, residual = noise((features,), "fp16"), [noise((rows, features), "fp16", 1)] * (epilogue == "residual")
