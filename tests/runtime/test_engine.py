@@ -12,6 +12,7 @@ import torch
 from cuda.bindings import driver as cu
 
 import pipeline
+from pipeline.backends import tuning
 from pipeline.backends.selection import cannot_run
 from pipeline.runtime.engine import UnverifiedWarning
 from pipeline.runtime.gpu import get_gpu, ok, result_pool
@@ -187,6 +188,18 @@ def test_tactics_are_timed_at_min_opt_and_max(built):
     tuned = json.loads((built[0].path / "plan.json").read_text())["tuned"]
     assert [entry["dims"] for entry in tuned] == [{"batch": 1}, {"batch": 3}, {"batch": 9}]
     assert {name for entry in tuned for name in entry["tactics"]} <= {op["name"] for op in built[0].manifest["ops"]}
+
+
+@pytest.mark.parametrize(("ratio", "kept"), [(0.9, True), (1.0, False)])
+def test_a_tactic_that_wins_alone_must_speed_up_the_network(engine, tmp_path, monkeypatch, ratio, kept):
+    timed = tuning._time_ratio
+    monkeypatch.setenv("TRT_PIPELINE_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "_fastest", lambda *_: 1)  # cuBLASLt, which needs more workspace
+    monkeypatch.setattr(tuning, "_time_ratio", lambda *arguments: timed(*arguments) and ratio)
+    chosen = tuning.tune(engine, {"image": images(2)})
+    assert set(chosen.values()) == ({1} if kept else set())
+    monkeypatch.delattr(tuning, "_fastest")  # the second time, the choices come from the cache
+    assert tuning.tune(engine, {"image": images(2)}) == chosen
 
 
 def test_large_host_arrays_and_one_engines_results_as_anothers_inputs(tmp_path):
