@@ -1,5 +1,5 @@
 // The whole attention half of a block in one launch. A warpgroup takes a window of 49 or 64 tokens, with heads of 32.
-// When windows are too few to fill the GPU, a block's warpgroups share one, and take its heads in turn.
+// When windows are too few to fill the GPU, a block's warpgroups share one, if its heads divide evenly among them.
 //
 // For each head it makes q, k and v, keeps q in registers, passes k and v through shared memory, and parks the head's
 // result there until the projection. Bound by the tensor cores in wide stages, and by the softmax in narrow ones.
@@ -22,7 +22,7 @@ struct Attention : Arguments<T> {
   using Warp = WarpAttention<T, kWindow>;
   static constexpr int kChannels = kChannels_, kHeads = kChannels / 32, kPiece = kChannels % 96 == 0 ? 96 : 64;
   static constexpr int kGroups = kChannels <= 192 ? 3 : 2;
-  static constexpr bool kShares = true;
+  static constexpr bool kShares = kHeads % kGroups == 0;
   static constexpr int kProducts = kHeads + kChannels / kPiece;
   static constexpr int kPanelsEach = kChannels * sizeof(E) / panel_depth(kChannels * sizeof(E));
   using Qkv = Layer<E, 3 * kChannels>;
@@ -106,8 +106,7 @@ struct Attention : Arguments<T> {
     }
 
     weights.join();
-    const int first_piece = (first + step - kHeads % step) % step * kPiece;
-    if (first_piece >= kChannels) return;
+    if (first * kPiece >= kChannels) return;
     Rows<T, kChannels> all;
 #pragma unroll
     for (int i = 0; i < 2 * kHeads; ++i) all[i / 2][i % 2] = load<8>(parked[i / 2][i % 2][thread].at);
@@ -115,7 +114,7 @@ struct Attention : Arguments<T> {
     const Projection projection{qkv.vectors + Qkv::kFloats};
     const RowPair pair = rows(item);
 #pragma unroll 1
-    for (int piece = first_piece; piece < kChannels; piece += step * kPiece) {
+    for (int piece = first * kPiece; piece < kChannels; piece += step * kPiece) {
       Rows<T, kPiece> residual;
       pair.read<kChannels, kPiece>(residual, this->x, piece);
       typename Wgmma<E, kPiece>::Sum sums[kPiece / 2];
