@@ -61,25 +61,29 @@ def tensorrt_refusal(network: Network, node: Node) -> str | None:
     return None
 
 
-def _barred_plugins(network: Network, backend: str) -> list[tuple[Node, str]]:
+def _refused_plugins(network: Network, backend: str) -> list[tuple[Node, str]]:
     if backend != "tensorrt":
         return []
+    return [(node, reason) for node in network.nodes if (reason := tensorrt_refusal(network, node))]
+
+
+def _barred_plugins(network: Network, refused: list[tuple[Node, str]]) -> list[tuple[Node, str]]:
+    """Those that cannot go native."""
     return [
         (node, reason)
-        for node in network.nodes
-        if (reason := tensorrt_refusal(network, node))
-        and (not node.op.has_native or (node.impl == "plugin" and node.op.kernel(network.site(node))))
+        for node, reason in refused
+        if not node.op.has_native or (node.impl == "plugin" and node.op.kernel(network.site(node)))
     ]
 
 
 def within_limits(network: Network, backend: str) -> Network:
     """With `impl: auto` made native wherever the back end could not take the plugin."""
-    if barred := _barred_plugins(network, backend):
-        raise ConfigError(*(Problem(node.where, reason, node.name) for node, reason in barred))
-    if backend != "tensorrt":
+    if not (refused := _refused_plugins(network, backend)):
         return network
-    nodes = [replace(node, impl="native") if tensorrt_refusal(network, node) else node for node in network.nodes]
-    return replace(network, nodes=nodes)
+    if barred := _barred_plugins(network, refused):
+        raise ConfigError(*(Problem(node.where, reason, node.name) for node, reason in barred))
+    native = {node.name: replace(node, impl="native") for node, _ in refused}
+    return replace(network, nodes=[native.get(node.name, node) for node in network.nodes])
 
 
 def select(network: Network, asked: str, gpu: Gpu | str, calibrates: bool = True) -> Selection:
@@ -92,7 +96,7 @@ def select(network: Network, asked: str, gpu: Gpu | str, calibrates: bool = True
     reasons: dict[str, str] = {}
     only_builds = None
     for backend in IMPLEMENTATIONS:
-        clashes = conflicts(network, backend) or _barred_plugins(network, backend)
+        clashes = conflicts(network, backend) or _barred_plugins(network, _refused_plugins(network, backend))
         reason = f"op {clashes[0][0].name}: {clashes[0][1]}" if clashes else cannot_build(backend, gpu)
         if not reason and not calibrates and (wanted := needs(lower(network, backend, fusion=False))):
             reason = (
