@@ -1,6 +1,7 @@
 """What Swin-T costs around its graph: calling it, loading it, and serving dynamic shapes."""
 
 import functools
+import math
 import subprocess
 import sys
 import time
@@ -36,7 +37,7 @@ def _wall_timer(call: Callable[[], object], calls: int) -> Timer:
         torch.cuda.synchronize()
         return 1000 * (time.perf_counter() - start) / calls
 
-    return lambda: [once() for _ in range(-(-SAMPLES // calls))]
+    return lambda: [once() for _ in range(math.ceil(SAMPLES / calls))]
 
 
 def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
