@@ -22,16 +22,17 @@ schema:
 	@$(call with) -m pipeline schema > configs/.schema.json && mv configs/.schema.json configs/schema.json
 
 test:
-	@$(call with,test) -m pytest $(ARGS)
+	@$(call with,test) -m pytest -n auto --dist worksteal $(ARGS)
 
 lint:
 	@$(call with,lint) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy && \
+	  "$$(dirname "$$python")/lint-imports" --no-cache && \
 	  git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
 
 # The first run compiles the plugins, which the sanitizer would slow down. racecheck reports hazards inside cuBLASLt's
 # own kernels (nvjet). Runs that exclude those by name have crashed, so they are dropped from its log instead.
-sanitized = -m pytest -q -m 'gpu and not large' tests/ops tests/graph --hypothesis-profile=brief $(ARGS)
-sanitizer = compute-sanitizer --report-api-errors no --print-limit 0
+sanitized = -m pytest -q -m 'gpu and not large' tests/ops tests/passes --hypothesis-profile=brief $(ARGS)
+sanitizer = compute-sanitizer --report-api-errors no --print-limit 0 --launch-timeout 0
 sanitize:
 	@mkdir -p build && $(call with,test) $(sanitized) && \
 	  $(sanitizer) --tool memcheck --error-exitcode 1 "$$python" $(sanitized) && \

@@ -10,8 +10,8 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from pipeline.errors import MachineError
-from pipeline.files import write_json
+from pipeline.base.errors import MachineError
+from pipeline.base.files import write_json
 from pipeline.report.tables import Table
 from pipeline.report.terminal import print_table
 from pipeline.runtime.gpu import find_gpu
@@ -29,25 +29,25 @@ def main(
         raise typer.Exit(MachineError.exit_code)
     import torch
 
-    from benchmarks import host, ops, swin
+    from benchmarks import attention, convolutions, generated, host, ops, selection, swin
 
     patterns = [form for word in only.replace(",", " ").split() or ["*"] for form in (word, f"{word}[/-]*")]
 
     def chosen(cases: Iterable[T]) -> list[T]:
         return [case for case in cases if any(fnmatch.fnmatch(str(case), pattern) for pattern in patterns)]
 
-    models, kernels, calls = chosen(swin.CASES), chosen(ops.CASES), chosen(host.CASES)
-    if not (models or kernels or calls):
-        raise typer.BadParameter(
-            f"'{only}' matches none of {', '.join(map(str, [*swin.CASES, *ops.CASES, *host.CASES]))}"
-        )
+    single_ops = [*attention.CASES, *convolutions.CASES, *selection.CASES, *ops.CASES]
+    every_case = [*swin.CASES, *generated.CASES, *single_ops, *host.CASES]
+    if not chosen(every_case):
+        raise typer.BadParameter(f"'{only}' matches none of {', '.join(map(str, every_case))}")
     results = []
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for result in itertools.chain(
-            host.run(calls, Path(scratch), weights),
-            swin.run(models, Path(scratch), weights),
-            ops.run(kernels, Path(scratch)),
+            host.run(chosen(host.CASES), Path(scratch), weights),
+            swin.run(chosen(swin.CASES), Path(scratch), weights),
+            generated.run(chosen(generated.CASES), Path(scratch)),
+            ops.run(chosen(single_ops), Path(scratch)),
         ):
             results.append(result)
             rows = [asdict(result) | {"speedup": result.speedup} for result in results]

@@ -9,8 +9,8 @@ import typer
 
 import pipeline
 from benchmarks.swin import CONFIGS, PRETRAINED, timm_model
-from pipeline.checks.photos import list_photos, read_photo
-from pipeline.graph.weights import download
+from pipeline.accuracy.photos import list_photos, read_photo
+from pipeline.frontends.yaml.weights import download
 from pipeline.report.tables import Table
 from pipeline.report.terminal import print_table
 from pipeline.stages.build import start_engine
@@ -41,7 +41,7 @@ def main(
     for name in precision.split(","):
         engine = start_engine(pipeline.compile(config, {"weights": weights, "precision": name}))
         logits = np.concatenate([engine(image=batch)["logits"] for batch in batches])
-        rows.append(row(f"{name}, {engine.manifest['backend']} on {engine.gpu.name}", logits))
+        rows.append(row(f"{name}, {engine.manifest.backend} on {engine.gpu.name}", logits))
     print_table(Table("Swin-T against timm in float32", ["engine", "photos", "relative error", "same top-1"], rows))
 
 

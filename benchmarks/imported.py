@@ -1,12 +1,9 @@
 """Swin-T exported to ONNX from timm and from transformers, by both of PyTorch's exporters, beside configs/swin.yaml."""
 
-import contextlib
-import io
 import multiprocessing
 import os
 import tempfile
 import traceback
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,9 +16,10 @@ from safetensors.torch import load_file
 
 import pipeline
 from benchmarks.measure import engine_timer, medians, relative_error
+from benchmarks.models import export as to_onnx
 from benchmarks.swin import CONFIGS, MODELS, PRETRAINED, _photos, timm_model
-from pipeline.graph.checkpoints import timm_name
-from pipeline.graph.weights import download
+from pipeline.frontends.yaml.checkpoints import timm_name
+from pipeline.frontends.yaml.weights import download
 from pipeline.report.tables import Table
 from pipeline.report.terminal import print_table
 from pipeline.stages.build import start_engine
@@ -43,7 +41,7 @@ class Logits(torch.nn.Module):
 
 
 def torch_model(library: str, weights: Path) -> torch.nn.Module:
-    """On the CPU, in float32. transformers' fused attention does not export through dynamo, so it is eager."""
+    """Returns the model on the CPU in float32, with eager attention, as dynamo cannot export the fused one."""
     model = timm.create_model(MODELS["swin-t"][1])
     state = timm.models.swin_transformer.checkpoint_filter_fn(load_file(weights), model)
     if library == "transformers":
@@ -63,18 +61,8 @@ def torch_model(library: str, weights: Path) -> torch.nn.Module:
 def export(library: str, exporter: str, weights: Path, folder: Path) -> Path:
     """Returns a config with the dims of configs/swin.yaml."""
     torch.set_num_threads(2)
-    path, axes = folder / f"{library}-{exporter}.onnx", {0: "batch"}
-    dynamic = {"dynamic_shapes": (axes,)} if exporter == "dynamo" else {"dynamic_axes": {"image": axes}}
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        torch.onnx.export(
-            torch_model(library, weights),
-            (torch.zeros(2, 3, 224, 224),),
-            path,
-            input_names=["image"],
-            output_names=["logits"],
-            dynamo=exporter == "dynamo",
-            **dynamic,
-        )
+    path, inputs = folder / f"{library}-{exporter}.onnx", {"image": torch.zeros(2, 3, 224, 224)}
+    to_onnx(torch_model(library, weights), inputs, ["logits"], {"image": {0: "batch"}}, path, exporter, opset=20)
     dims = yaml.safe_load((CONFIGS / "swin.yaml").read_text())["dims"]
     config = path.with_suffix(".yaml")
     config.write_text(yaml.safe_dump({"onnx": path.name, "precision": "fp16", "dims": dims}))
@@ -86,7 +74,7 @@ def _plugins(compiled: Compiled) -> list[Any]:
 
 
 def _compare(compiled: dict[str, Compiled], weights: Path) -> tuple[Table, bool]:
-    """The table, and whether every import met both limits."""
+    """Returns the table, and whether every import met both limits."""
     engines, rows, met = {name: start_engine(one) for name, one in compiled.items()}, [], True
     models = {"timm": timm_model("swin-t", weights)}
     if any(name.startswith("transformers") for name in engines):

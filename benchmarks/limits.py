@@ -17,7 +17,7 @@ def flat(ops: int) -> str:
 
 
 def nested(levels: int, repeat: int, param: str = "0", leaf: str = "{name: a, op: relu}") -> str:
-    """It has `repeat ** levels` ops."""
+    """Returns a config that has `repeat ** levels` ops."""
     uses = (f"{{name: a, block: b{i}, repeat: {repeat}, params: {{p: {param}}}}}" for i in range(levels))
     blocks = (f"  b{i}: {{params: {{p: 0}}, ops: [{entry}]}}\n" for i, entry in enumerate([leaf, *uses]))
     return ENDS + "blocks:\n" + "".join(blocks) + f"ops: [{{name: y, block: b{levels}}}]\n"
@@ -63,7 +63,7 @@ REFUSED: dict[str, tuple[Callable[[], str], str]] = {
 
 
 def measure(label: str, path: Path) -> None:
-    """The whole command, with Python's start."""
+    """Measures the whole command, with Python's start."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "pipeline", "validate", str(path)]
     child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

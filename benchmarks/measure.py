@@ -74,7 +74,7 @@ def graph_timer(function: Callable[[], object]) -> Timer:
 
 
 def profiler_timer(function: Callable[[], object]) -> Timer:
-    """The sum of a function's kernel times, from the profiler, for one that a CUDA graph does not capture whole."""
+    """Sums a function's kernel times with the profiler, for one that a CUDA graph does not capture whole."""
 
     def time() -> list[float]:
         function()

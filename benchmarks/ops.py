@@ -48,7 +48,7 @@ class Case:
         return self.name
 
 
-def _values(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+def random_values(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
     if dtype == torch.int8:
         return torch.randint(-127, 128, shape, dtype=dtype, device="cuda")
     return torch.randn(shape, dtype=dtype, device="cuda")
@@ -66,11 +66,11 @@ def deformable_conv(
 ) -> Setup:
     sides = ((height - 1) // stride + 1, (width - 1) // stride + 1)
     x, offset, mask = (
-        _values(batch, channels, height, width),
-        _values(batch, 18 * sets, *sides),
-        _values(batch, 9 * sets, *sides).sigmoid(),
+        random_values(batch, channels, height, width),
+        random_values(batch, 18 * sets, *sides),
+        random_values(batch, 9 * sets, *sides).sigmoid(),
     )
-    weight = _values(outputs or channels, channels, 3, 3) / 32
+    weight = random_values(outputs or channels, channels, 3, 3) / 32
     peer = functools.partial(deform_conv2d, stride=stride, padding=1)
     expected = peer(x.double(), offset.double(), weight.double(), mask=mask.double())
     timers = {"torchvision's kernels": profiler_timer(lambda: peer(x, offset, weight, mask=mask))}
@@ -79,8 +79,8 @@ def deformable_conv(
 
 
 def matmul_int8(m: int, n: int, k: int) -> Setup:
-    x, y, scale = _values(m, k, dtype=torch.int8), _values(n, k, dtype=torch.int8), 150 * k**0.5
-    halves = _values(m, k), _values(n, k).T
+    x, y, scale = random_values(m, k, dtype=torch.int8), random_values(n, k, dtype=torch.int8), 150 * k**0.5
+    halves = random_values(m, k), random_values(n, k).T
     timers = {
         "cuBLAS fp16": graph_timer(lambda: torch.matmul(*halves)),
         "torch._int_mm": graph_timer(lambda: torch._int_mm(x, y.T)),
@@ -94,7 +94,7 @@ def matmul(
 ) -> Setup:
     flags = [letter == "t" for letter in transposes]
     x, y = (
-        _values(*batch, *(shape[::-1] if flag else shape), dtype=dtype)
+        random_values(*batch, *(shape[::-1] if flag else shape), dtype=dtype)
         for shape, flag in zip([(m, k), (k, n)], flags, strict=True)
     )
     left, right = x.mT if flags[0] else x, y.mT if flags[1] else y
@@ -104,19 +104,19 @@ def matmul(
 
 
 def split(shape: tuple[int, ...], axis: int, sections: list[int], dtype: torch.dtype = torch.float16) -> Setup:
-    x = _values(*shape, dtype=dtype)
+    x = random_values(*shape, dtype=dtype)
     return Setup("split", {"axis": axis, "sections": sections}, [x], x.split(sections, axis), 0, _copy(x))
 
 
 def reverse_roll(batch: int, side: int, channels: int, window: int, dtype: torch.dtype = torch.float16) -> Setup:
     across = side // window
-    x = _values(batch * across**2, window**2, channels, dtype=dtype)
+    x = random_values(batch * across**2, window**2, channels, dtype=dtype)
     image = x.view(batch, across, across, window, window, channels).transpose(2, 3).reshape(batch, side, side, channels)
     attrs = {"window_size": window, "input_resolution": side, "shift_size": 3}
     return Setup("reverse_roll", attrs, [x], [image.roll((3, 3), (1, 2)).flatten(1, 2)], 0, _copy(x))
 
 
-def _case(label: str, setup: Callable[..., Setup], *arguments: Any, **options: Any) -> Case:
+def case_of(label: str, setup: Callable[..., Setup], *arguments: Any, **options: Any) -> Case:
     return Case(f"{setup.__name__}/{label}", functools.partial(setup, *arguments, **options))
 
 
@@ -124,28 +124,31 @@ _MAPS = [(8, 128, 100, 100), (8, 256, 50, 50), (8, 512, 25, 25), (16, 64, 128, 1
 _OTHER_MAPS = [(2, 256, 100, 168), (3, 96, 61, 77), (1, 512, 16, 16), (32, 32, 64, 64)]
 CASES = [
     *(
-        _case(f"{m}x{n}x{k}", matmul_int8, m, n, k)
+        case_of(f"{m}x{n}x{k}", matmul_int8, m, n, k)
         for m, n, k in [(4096, 4096, 4096), (8192, 8192, 2048), (3000, 2304, 768)]
     ),
-    *(_case(f"4096,{transposes}", matmul, (), 4096, 4096, 4096, transposes) for transposes in ("nn", "nt", "tn", "tt")),
-    _case("96x512x512x64,nt", matmul, (8, 12), 512, 512, 64, "nt"),
-    _case("1001x777x1234,tn", matmul, (), 1001, 777, 1234, "tn"),
-    _case("3000x2304x768,nn,bf16", matmul, (), 3000, 2304, 768, "nn", torch.bfloat16),
-    _case("2048,nt,fp32", matmul, (), 2048, 2048, 2048, "nt", torch.float32),
-    _case("last-axis,thirds", split, (128, 3136, 288), -1, [96, 96, 96]),
-    _case("first-axis,uneven", split, (1001, 100_003), 0, [1, 333, 667]),
-    _case("middle-axis,uneven", split, (512, 27, 99, 99), 1, [18, 9]),
-    _case("last-axis,odd", split, (300_000, 341), -1, [101, 37, 203]),
-    _case("last-axis,narrow", split, (1_000_000, 85), -1, [4, 1, 80]),
-    _case("last-axis,odd,int8", split, (600_000, 341), -1, [101, 37, 203], torch.int8),
-    _case("last-axis,odd,fp32", split, (150_000, 341), -1, [101, 37, 203], torch.float32),
-    _case("128x56x56x96", reverse_roll, 128, 56, 96, 7),
-    _case("32x56x56x96", reverse_roll, 32, 56, 96, 7),
-    _case("64x48x48x256,fp32", reverse_roll, 64, 48, 256, 12, torch.float32),
-    _case("200x56x56x97", reverse_roll, 200, 56, 97, 7),
+    *(
+        case_of(f"4096,{transposes}", matmul, (), 4096, 4096, 4096, transposes)
+        for transposes in ("nn", "nt", "tn", "tt")
+    ),
+    case_of("96x512x512x64,nt", matmul, (8, 12), 512, 512, 64, "nt"),
+    case_of("1001x777x1234,tn", matmul, (), 1001, 777, 1234, "tn"),
+    case_of("3000x2304x768,nn,bf16", matmul, (), 3000, 2304, 768, "nn", torch.bfloat16),
+    case_of("2048,nt,fp32", matmul, (), 2048, 2048, 2048, "nt", torch.float32),
+    case_of("last-axis,thirds", split, (128, 3136, 288), -1, [96, 96, 96]),
+    case_of("first-axis,uneven", split, (1001, 100_003), 0, [1, 333, 667]),
+    case_of("middle-axis,uneven", split, (512, 27, 99, 99), 1, [18, 9]),
+    case_of("last-axis,odd", split, (300_000, 341), -1, [101, 37, 203]),
+    case_of("last-axis,narrow", split, (1_000_000, 85), -1, [4, 1, 80]),
+    case_of("last-axis,odd,int8", split, (600_000, 341), -1, [101, 37, 203], torch.int8),
+    case_of("last-axis,odd,fp32", split, (150_000, 341), -1, [101, 37, 203], torch.float32),
+    case_of("128x56x56x96", reverse_roll, 128, 56, 96, 7),
+    case_of("32x56x56x96", reverse_roll, 32, 56, 96, 7),
+    case_of("64x48x48x256,fp32", reverse_roll, 64, 48, 256, 12, torch.float32),
+    case_of("200x56x56x97", reverse_roll, 200, 56, 97, 7),
     # Last, as the profiler that times their peer may leave its hooks in every later CUDA call.
-    *(_case("x".join(map(str, shape)), deformable_conv, *shape) for shape in _MAPS + _OTHER_MAPS),
-    _case("4x256x76x76,stride2,groups4", deformable_conv, 4, 256, 76, 76, outputs=128, stride=2, sets=4),
+    *(case_of("x".join(map(str, shape)), deformable_conv, *shape) for shape in _MAPS + _OTHER_MAPS),
+    case_of("4x256x76x76,stride2,groups4", deformable_conv, 4, 256, 76, 76, outputs=128, stride=2, sets=4),
 ]
 _PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int8: "int8"}
 
@@ -157,7 +160,10 @@ def write_config(setup: Setup, folder: Path) -> Path:
         "backend": "cuda",
         "precision": precision,
         "weights": "op.safetensors",
-        "inputs": {f"x{index}": {"dtype": precision, "shape": list(x.shape)} for index, x in enumerate(setup.inputs)},
+        "inputs": {
+            f"x{index}": {"dtype": str(x.dtype).removeprefix("torch."), "shape": list(x.shape)}
+            for index, x in enumerate(setup.inputs)
+        },
         "ops": [{"name": "y", "op": setup.op, "attrs": setup.attrs, "outputs": list(outputs)}],
         "outputs": outputs,
     }
@@ -169,7 +175,7 @@ def run(cases: Sequence[Case], scratch: Path) -> Iterator[Result]:
     for case in cases:
         torch.manual_seed(0)
         setup = case.setup()
-        engine = start_engine(pipeline.compile(write_config(setup, scratch)))
+        engine = start_engine(pipeline.compile(write_config(setup, scratch)), trims=True)
         inputs = {f"x{index}": x for index, x in enumerate(setup.inputs)}
         error = max(
             checked(relative_error(*pair), setup.limit, case.name)

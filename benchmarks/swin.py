@@ -17,10 +17,10 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 import pipeline
 from benchmarks.measure import Result, Timer, checked, engine_timer, graph_timer, medians, relative_error
-from pipeline.checks.metrics import DEFAULTS
-from pipeline.checks.photos import list_photos, read_photo
+from pipeline.accuracy.limits import DEFAULTS
+from pipeline.accuracy.photos import list_photos, read_photo
 from pipeline.config.schema import Images
-from pipeline.graph.weights import download
+from pipeline.frontends.yaml.weights import download
 from pipeline.runtime.engine import Engine
 from pipeline.stages.build import start_engine
 
@@ -89,7 +89,7 @@ class Backbone(torch.nn.Module):
 
 
 def timm_model(model: str, weights: Path | None = None, fused_attention: bool = False) -> torch.nn.Module:
-    """In float32 on the GPU. Without `weights`, they are seeded."""
+    """Returns the model in float32 on the GPU. Without `weights`, they are seeded."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     network = timm.create_model(MODELS[model][1], img_size=_sides(model)).eval().requires_grad_(False)
@@ -102,7 +102,7 @@ def timm_model(model: str, weights: Path | None = None, fused_attention: bool = 
 
 
 def _photos(model: str, batch: int) -> torch.Tensor:
-    """The shipped photos, then crops of them. The accuracy limits are for real images; on noise, 8 bits miss them."""
+    """Returns the shipped photos, then crops of them. The accuracy limits are for real images, not for noise."""
     paths, random = list_photos(CONFIGS / "photos"), np.random.default_rng(0)
     options, shape = Images(mean=IMAGENET_DEFAULT_MEAN, std=IMAGENET_DEFAULT_STD), (3, *_sides(model))
     rows = [

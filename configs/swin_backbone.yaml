@@ -3,6 +3,8 @@
 # feature maps out, [batch, C, H, W] at strides 4, 8, 16 and 32. Each map is padded to whole windows inside a block.
 extends: swin.yaml
 
+ignore_weights: [norm.*, head.*]   # the classifier
+
 params: {pad: true}
 
 dims:

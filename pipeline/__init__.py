@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import ConfigError, InputError, MachineError, PipelineError, VerificationError
+from pipeline.base.errors import ConfigError, InputError, MachineError, PipelineError, VerificationError
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from pipeline.runtime.bundle import Bundle
+    from pipeline.bundle.bundle import Bundle
     from pipeline.runtime.engine import Engine
     from pipeline.stages.compile import Compiled
     from pipeline.stages.validate import Validated
@@ -79,8 +79,8 @@ def profile(config: str | Path, overrides: Overrides = None, out: str | Path | N
 def reference(
     config: str | Path, inputs: Mapping[str, np.ndarray], overrides: Overrides = None
 ) -> dict[str, np.ndarray]:
-    """The config's outputs in float32, computed on the CPU."""
-    from pipeline.stages.evaluate import reference
+    """Returns the config's outputs in float32, computed on the CPU."""
+    from pipeline.commands.evaluate import reference
 
     return reference(config, inputs, overrides)
 

@@ -20,8 +20,8 @@ MODULES = {
     "base": "cuda.bindings cuda.pathfinder cutlass_library filelock huggingface_hub jinja2 ml_dtypes numpy onnx "
     "onnx_ir onnxruntime onnxscript PIL pydantic rich safetensors typer yaml",
     "bench": "timm torch torchvision transformers",
-    "test": "hypothesis pytest timm torch torchvision transformers",
-    "lint": "clang_format mypy ruff",
+    "test": "hypothesis pytest timm torch torchvision transformers xdist",
+    "lint": "clang_format importlinter mypy ruff",
 }
 
 

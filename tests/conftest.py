@@ -22,3 +22,8 @@ os.environ["NO_COLOR"] = "1"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and isinstance(gpu := find_gpu(), str):
         pytest.skip(gpu)
+
+
+def pytest_xdist_auto_num_workers():
+    """Tests that measure a GPU's memory must have it to themselves, so only a machine with none runs in parallel."""
+    return min(len(os.sched_getaffinity(0)), 8) if isinstance(find_gpu(), str) else 0

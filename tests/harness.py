@@ -15,18 +15,20 @@ from cuda.bindings import driver as cu
 from hypothesis import settings
 
 import pipeline
-from pipeline.checks.cpu import CpuModel
+from pipeline.accuracy.cpu import CpuModel
+from pipeline.backends.selection import BACKENDS
+from pipeline.base.dims import concrete
+from pipeline.base.dtypes import numpy_dtype
 from pipeline.config.schema import FLOAT_DTYPES
-from pipeline.dims import concrete
-from pipeline.dtypes import numpy_dtype
-from pipeline.graph.lowering import lower
+from pipeline.passes import lowering
 from pipeline.runtime import editions
 from pipeline.runtime.gpu import DeviceBuffer, Stream, get_gpu, ok
-from pipeline.runtime.plugins import Call, Plugin, PluginSpec, load_library
-from pipeline.stages.build import build_bundle, signature_of
+from pipeline.runtime.plugins import Call, Plugin, load_library
+from pipeline.stages.build import build_bundle
 from pipeline.stages.compile import calibrated
 
 ROOT = Path(__file__).parents[1]
+RELEASED = ROOT / "tests/bundle/released"
 PYTHONPATH = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
 TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2, "int8": 0.025, "fp8": 0.06}
 GUARD = 256
@@ -34,6 +36,11 @@ GUARD = 256
 precisions = pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 forms = pytest.mark.parametrize("form", ["native", pytest.param("plugin", marks=pytest.mark.gpu)])
 needs_rtx = pytest.mark.skipif(not editions.installed_version("tensorrt-rtx"), reason="TensorRT-RTX is not installed")
+
+
+def lower(network, backend, **options):
+    """Lowers a network for the back end of this name. The options are `target` and `fusion`."""
+    return lowering.lower(network, BACKENDS[backend].capabilities, **options)
 
 
 def many(count, fewer):
@@ -109,11 +116,8 @@ class Model:
             folder = Path(name)
             if form == "native":
                 return [self._simulate(folder, "native", "tensorrt-rtx")]
-            compiled = pipeline.compile(
-                self.write(folder, backend="cuda", builder={"tune": False, **self.extra.get("builder", {})})
-            )
-            (folder / "bundle").mkdir()
-            return _launch(compiled.network, build_bundle(compiled, folder / "bundle"), self.inputs, misaligned)
+            config = self.write(folder, backend="cuda", builder={"tune": False, **self.extra.get("builder", {})})
+            return launch_plugins(config, self.inputs, misaligned)
 
     def _simulate(self, folder, impl, backend):
         validated = pipeline.validate(self.write(folder, impl=impl))
@@ -132,7 +136,7 @@ class Model:
     def build_with_rtx(self, folder):
         bundle = pipeline.build(self.write(folder, backend="tensorrt-rtx"), out=folder / "rtx", check=False)
         assert (bundle.path / "model.engine").stat().st_size > 0
-        assert {op["impl"] for op in bundle.manifest["ops"]} == {"native"}
+        assert {op.impl for op in bundle.manifest.ops} == {"native"}
 
 
 def one_op(op, inputs, attrs=None, weights=None, precision="fp32", outputs=1, **more):
@@ -173,21 +177,29 @@ class Guarded:
         return content[self.start : -GUARD]
 
 
+def launch_plugins(config, inputs, misaligned=False):
+    """Builds a config for the cuda back end, and returns a list of its outputs for each tactic."""
+    compiled = pipeline.compile(config)
+    with tempfile.TemporaryDirectory() as folder:
+        return _launch(compiled.network, build_bundle(compiled, Path(folder)), inputs, misaligned)
+
+
 def _launch(network, bundle, inputs, misaligned):
     """Runs the plan only as a captured graph on a stream of its own, so a launch that allocates or strays fails."""
-    plan = json.loads((bundle.path / "plan.json").read_text())
-    dims, _ = signature_of(network).match([array.shape for array in inputs.values()])
+    plan = bundle.plan
+    offsets = {weight.name: weight.offset for weight in plan.weights}
+    dims, _ = network.signature.match([array.shape for array in inputs.values()])
     with get_gpu() as gpu:
         stream = Stream(gpu)
-        for name, needs in bundle.manifest["plugins"].items():
+        for name, needs in bundle.manifest.plugins.items():
             load_library(bundle.path / "plugins" / name, needs)
-        steps = [(Plugin(PluginSpec.load(step["plugin"])), step["tensors"]) for step in plan["steps"]]
+        steps = [(Plugin(step.plugin), step.tensors) for step in plan.steps]
         stored = np.fromfile(bundle.path / "weights.bin", np.uint8)
         weights = Guarded(stream, stored.nbytes).write(stored) if stored.nbytes else None
         choices = [Call(plugin, dims).tactics() for plugin, _ in steps]
         results = []
         for tactic in range(1 if misaligned else max(map(len, choices))):
-            specs = {name: network.tensors[name] for _, names in steps for name in names if name not in plan["weights"]}
+            specs = {name: network.tensors[name] for _, names in steps for name in names if name not in offsets}
             tensors = {
                 name: Guarded(stream, spec.nbytes(dims), numpy_dtype(spec.dtype).itemsize * misaligned)
                 for name, spec in specs.items()
@@ -195,7 +207,7 @@ def _launch(network, bundle, inputs, misaligned):
             for name in inputs.keys() & tensors.keys():
                 tensors[name].write(inputs[name])
             pointers = {name: tensor.pointer for name, tensor in tensors.items()}
-            pointers |= {name: weights.pointer + offset for name, offset in plan["weights"].items()}
+            pointers |= {name: weights.pointer + offset for name, offset in offsets.items()}
             calls = [
                 Call(step[0], dims, tactic if tactic in valid else 0)
                 for step, valid in zip(steps, choices, strict=True)

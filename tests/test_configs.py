@@ -10,12 +10,12 @@ import torchvision
 from safetensors.torch import save_file
 
 import pipeline
+from benchmarks.models import seed
 from pipeline.runtime.gpu import find_gpu
 from pipeline.stages.build import start_engine
 from tests.harness import ROOT, error_of, needs_rtx
 
 SMALL = sorted([*ROOT.glob("configs/ops/*.yaml"), *ROOT.glob("configs/custom/*.yaml")])
-WITH_KERNELS = [path for path in SMALL if path.stem != "onnx_ops"]
 SWINS = {
     "swin": "swin_tiny_patch4_window7_224",
     "swin_native": "swin_tiny_patch4_window7_224",
@@ -25,18 +25,18 @@ SWINS = {
 }
 
 
-@pytest.mark.parametrize("path", WITH_KERNELS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", SMALL, ids=lambda path: path.stem)
 @pytest.mark.parametrize("where", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_builds_and_verifies_on_the_cuda_back_end(tmp_path, path, where):
     bundle = pipeline.build(path, {"backend": "cuda"}, tmp_path / "out")
-    assert bundle.manifest["verified"] == ("simulated" if isinstance(find_gpu(), str) else "gpu")
+    assert bundle.manifest.verified == ("simulated" if isinstance(find_gpu(), str) else "gpu")
 
 
 @needs_rtx
 @pytest.mark.parametrize("path", [path for path in SMALL if path.stem != "top_class"], ids=lambda path: path.stem)
 def test_builds_and_verifies_with_tensorrt_rtx(tmp_path, path):
     bundle = pipeline.verify(path, {"backend": "tensorrt-rtx", "impl": "native"}, tmp_path / "out")
-    assert bundle.manifest["verified"] != "no" and (bundle.path / "model.engine").exists()
+    assert bundle.manifest.verified != "no" and (bundle.path / "model.engine").exists()
 
 
 @pytest.mark.parametrize("name", SWINS)
@@ -51,8 +51,36 @@ def test_swins_agree_with_timm(tmp_path, name):
     assert error_of(found["logits"], model(image)) < 1e-4
 
 
+SMALLER = {
+    "resnet": ("resnet50", {"layers": [2, 1, 2, 1], "channels": [8, 8, 16, 16]}, {"depths": [2, 1, 2, 1]}),
+    "vit": (
+        "vit_base_patch16_224",
+        {"img_size": 64, "embed_dim": 64, "depth": 2, "num_heads": 2},
+        {"depth": 2, "heads": 2},
+    ),
+}
+"""For each config: timm's name for the model, timm's arguments for a small form of it, and the config's params."""
+
+
+@pytest.mark.parametrize("name", SMALLER)
+@pytest.mark.parametrize("form", ["reference", pytest.param("engine", marks=pytest.mark.gpu)])
+def test_resnet_and_vit_agree_with_timm(tmp_path, name, form):
+    torch.manual_seed(0)
+    architecture, sizes, params = SMALLER[name]
+    model, image = timm.create_model(architecture, **sizes).eval().requires_grad_(False), torch.randn(3, 3, 64, 64)
+    seed(model, lambda: model(image))
+    save_file(model.state_dict(), tmp_path / "w.safetensors")
+    path, keys = ROOT / f"configs/{name}.yaml", {"weights": tmp_path / "w.safetensors", "backend": "cuda"}
+    keys |= {"builder.tune": False, "params": {"size": 64, **params}, "dims.batch": {"min": 1, "opt": 2, "max": 4}}
+    assert not any(node.is_a("BatchNormalization") for node in pipeline.validate(path, keys).network.nodes)
+    if form == "engine":
+        assert error_of(start_engine(pipeline.compile(path, keys))(image=image.numpy())["logits"], model(image)) < 5e-3
+    else:
+        assert error_of(pipeline.reference(path, {"image": image.numpy()}, keys)["logits"], model(image)) < 1e-4
+
+
 def test_the_op_kernels_compile_for_sm_75_and_sm_120():
-    for path in WITH_KERNELS:
+    for path in SMALL:
         compiled = pipeline.compile(path, {"backend": "cuda", "builder.architectures": ["sm_75", "sm_120"]})
         assert all(
             b"-arch sm_75" in library.read_bytes()

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from pipeline.dims import Dim, concrete, evaluate, read, solve
-from pipeline.expressions import ExpressionError, compute, dump_size, load_size
+from pipeline.base.dims import Dim, concrete, evaluate, read, reduced, solve
+from pipeline.base.expressions import ExpressionError, compute, dump_size, load_size
 
 DIMS = {name: Dim.named(name) for name in "abc"}
 formulas = st.recursive(
@@ -33,6 +33,14 @@ def test_symbolic_arithmetic_agrees_with_numbers_and_survives_storage(text, valu
     size = compute(text, DIMS)
     assert evaluate(size, values) == expected
     assert evaluate(load_size(dump_size(size)), values) == expected
+    assert evaluate(reduced(size), values) == expected
+
+
+def test_padding_to_whole_windows_is_reduced_to_one_division():
+    side = (DIMS["a"] + 3) // 4
+    for _ in range(3):
+        side = reduced((side + side % 2) // 2)
+    assert reduced(side + (7 - side % 7) % 7) == (DIMS["a"] + 223) // 224 * 7
 
 
 def test_dims_cancel():

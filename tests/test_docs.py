@@ -14,8 +14,8 @@ import typer
 import pipeline
 from pipeline.cli import app
 from scripts import op_reference
+from tests.frontends.models import from_text
 from tests.harness import PYTHONPATH, ROOT
-from tests.importing.models import from_text
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
 # These take minutes or the network. .ci/run runs the make commands, and tests/test_wheel.py tries the package.
@@ -78,6 +78,22 @@ def test_what_a_page_mentions_exists(page):
         assert target.exists(), file
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
+
+
+@pytest.mark.parametrize("where", ["not gpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_built_in_op_takes_three_files(tmp_path, where):
+    for name in ("pipeline", "plugin_src", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    page = (ROOT / "docs/architecture.md").read_text()
+    files = re.findall(r"^`(\S+)` [^\n]*\n(?:.+\n)*\n```\w+\n((?s:.*?))```", page, re.M)
+    assert len(files) == 3
+    for name, text in files:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-m", "pytest", "-m", where, files[-1][0]]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout
 
 
 def test_the_configs_in_the_manual_are_valid(folder):

@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../schema.json
 precision: fp16
 weights: deformable.safetensors
+ignore_weights: [predictor.*]   # deformable_block.yaml reads these
 dims:
   batch: {min: 1, opt: 2, max: 4}
   height: {min: 5, opt: 50, max: 64}

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../schema.json
-# Any standard ONNX op goes by its ONNX name, and runs native.
+# Any standard ONNX op goes by its ONNX name.
 precision: fp16
 dims:
   batch: {min: 1, opt: 4, max: 8}

@@ -11,18 +11,18 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper
 
-from pipeline.checks.python_reference import PythonReference
-from pipeline.dims import read, solve
-from pipeline.dtypes import widened
-from pipeline.errors import PipelineError
-from pipeline.graph.export import Exporter
-from pipeline.graph.network import WEIGHT, Network
+from pipeline.accuracy.python_reference import PythonReference
+from pipeline.base.dims import read, solve
+from pipeline.base.dtypes import widened
+from pipeline.base.errors import PipelineError
+from pipeline.ir.export import Exporter
+from pipeline.ir.network import Network
 
 _NARROW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 class CpuModel:
-    """Floating inputs and outputs are float32, whatever the network declares.
+    """Runs a network on the CPU. Floating inputs and outputs are float32, whatever the network declares.
 
     The results of a custom op that has no reference must be given with the inputs.
     """
@@ -31,21 +31,16 @@ class CpuModel:
         self.network = network
         self._formulas = solve([spec.shape for spec in network.inputs.values()])
         self._steps: list[_Simulation | PythonReference] = []
-        last_use = {name: index for index, node in enumerate(network.nodes) for name in node.inputs.values()}
+        last_use = {name: index for index, node in enumerate(network.nodes) for name in node.input_names}
         end = 0
         for in_onnx, group in itertools.groupby(network.nodes, lambda node: node.op.has_native):
             nodes = list(group)
             end += len(nodes)
             if not in_onnx:
-                self._steps += [PythonReference(network, node) for node in nodes if node.op.has_reference]
+                self._steps += [PythonReference(node) for node in nodes if node.op.has_reference]
                 continue
-            made = {name: network.tensors[name] for node in nodes for name in node.outputs}
-            used = [
-                name
-                for node in nodes
-                for name in node.inputs.values()
-                if name not in made and not name.startswith(WEIGHT)
-            ]
+            made = {name: network.tensors[name] for node in nodes for name in node.result_names}
+            used = [name for node in nodes for name in node.input_names if name not in made]
             inputs = {**network.inputs, **{name: network.tensors[name] for name in used}}
             outputs = {
                 name: spec for name, spec in made.items() if name in network.outputs or last_use.get(name, 0) >= end
@@ -68,12 +63,16 @@ class Session:
         options.log_severity_level = 4
         # Later levels fuse nodes, and so drop the rounding between them or quantise in ways of their own.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.enable_cpu_mem_arena = False  # it would keep each session's peak for as long as the session lives
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if isinstance(model, bytes):
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         try:
-            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            # That optimizer moves a Transpose through a Pad without regard to the Pad's `axes`.
+            self._session = onnxruntime.InferenceSession(
+                model, options, providers=["CPUExecutionProvider"], disabled_optimizers=["TransposeOptimizer"]
+            )
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise PipelineError(f"ONNX Runtime cannot load the network: {error}") from None
 
@@ -85,6 +84,8 @@ class Session:
 
 
 class _Simulation:
+    """Runs consecutive ops that have ONNX definitions as one model, rounding as the GPU would."""
+
     def __init__(self, network: Network) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="trt-pipeline-")
         path = Path(self._folder.name) / "network.onnx"

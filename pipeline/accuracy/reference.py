@@ -1,4 +1,4 @@
-"""What an engine is compared with.
+"""Chooses and runs the float32 reference that an engine is compared with.
 
 For an imported network that is the ONNX file itself, so a pattern that was wrongly recognised cannot pass.
 """
@@ -10,54 +10,77 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from pipeline.checks.cpu import CpuModel, Session
-from pipeline.checks.divergence import Runner
-from pipeline.checks.metrics import Limits, compare
-from pipeline.dtypes import widened
-from pipeline.errors import InputError, PipelineError
-from pipeline.graph.network import Network
-from pipeline.graph.precision import float32_reference
-from pipeline.report.progress import note
+from pipeline.accuracy.cpu import CpuModel, Session
+from pipeline.accuracy.footprint import Runner
+from pipeline.accuracy.limits import Limits
+from pipeline.accuracy.metrics import compare
+from pipeline.base.dtypes import widened
+from pipeline.base.errors import InputError, PipelineError
+from pipeline.base.logging import note
+from pipeline.frontends.onnx.dynamic_quantization import REMARK, ROUNDING_OPS
+from pipeline.frontends.onnx.reading import external_file
+from pipeline.ir import Arrays, Network
+from pipeline.passes.precision import float32_reference
 
 _WIDENED = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
+def unrecognized(network: Network) -> Network:
+    """Returns the network node for node as its config or file has it, so that a wrong pattern cannot hide in it."""
+    return network.literal().yielding(network.outputs) if network.literal else network
+
+
 def reference_of(network: Network) -> tuple[Runner, str]:
-    """What computes the network's outputs in float32, and what that is, in words."""
-    if (origin := network.origin) is None:
-        return CpuModel(float32_reference(network)), "the config's ops"
-    try:
-        return OriginalFile(origin.path, network), origin.path.name
-    except PipelineError as error:
-        note("verify", f"the reference is {origin.path.name} imported node for node, with nothing recognised. {error}")
-    literal = origin.literal()
-    model = CpuModel(float32_reference(literal.yielding({name: literal.outputs[name] for name in network.outputs})))
-    return model, f"{origin.path.name}, imported node for node"
+    """Returns a runner that computes the network's outputs in float32, and a label that names it in messages."""
+    label = "the config's ops"
+    if path := network.onnx:
+        try:
+            return OriginalFile(path, network), path.name
+        except PipelineError as error:
+            note("verify", f"the reference is {path.name} imported node for node, with nothing recognised. {error}")
+        label = f"{path.name}, imported node for node"
+    return _in_float32(unrecognized(network)), label
 
 
-def wrong_import(
-    network: Network, inputs: Mapping[str, np.ndarray], expected: Mapping[str, np.ndarray], limits: Limits
-) -> str | None:
-    """Says so if the imported network misses the limits even in float32."""
-    for name, found in CpuModel(float32_reference(network))(**inputs).items() if network.origin else ():
-        if failure := compare(found, expected[name], limits).failure(limits):
+def _in_float32(network: Network) -> Runner:
+    """Returns a runner that computes a network's outputs on the CPU, in their true shapes."""
+    model, signature = CpuModel(float32_reference(network)), network.signature
+    if not network.trimmed:
+        return model
+
+    def run(**inputs: np.ndarray) -> Arrays:
+        return signature.trim(signature.match([inputs[name].shape for name in network.inputs])[0], model(**inputs))
+
+    return run
+
+
+def wrong_import(network: Network, inputs: Arrays, expected: Arrays, limits: Mapping[str, Limits]) -> str | None:
+    """Returns a message if the recognised network misses the limits even in float32."""
+    for name, found in _in_float32(network)(**inputs).items() if network.literal else ():
+        if failure := compare(found, expected[name], limits[name]).failure:
             return (
-                f"The imported network differs from the file in '{name}' even in float32: {failure}. "
+                f"The imported network differs from the {'file' if network.onnx else 'config'} in '{name}' even in "
+                f"float32: {failure}. "
                 "If a pattern was wrongly recognised, `builder: {recognize: false}` leaves every node as it is"
             )
     return None
 
 
 class OriginalFile:
-    def __init__(self, path: Path, network: Network) -> None:
-        self._path, self._inputs, self._outputs = path, list(network.inputs), list(network.outputs)
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        changed = [_widen(body) for body in (model.graph, *model.functions)]
-        content = model.SerializeToString() if any(changed) else path
-        del model
-        self._session = Session(content, path.parent.resolve())
+    """Runs the user's ONNX file in ONNX Runtime, with every floating tensor made float32."""
 
-    def __call__(self, /, **inputs: np.ndarray) -> Mapping[str, np.ndarray]:
+    def __init__(self, path: Path, network: Network) -> None:
+        self._path, self._inputs, self._outputs = path, list(network.inputs), list(network.signature.results)
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if any(node.op_type in ROUNDING_OPS for node in model.graph.node):
+            raise PipelineError(REMARK)
+        changed = [_widen(body) for body in (model.graph, *model.functions)]
+        folder = path.resolve().parent if _unlink_data(model, path) else path.parent.resolve()
+        content = model.SerializeToString() if any(changed) or folder != path.parent.resolve() else path
+        del model
+        self._session = Session(content, folder)
+
+    def __call__(self, /, **inputs: np.ndarray) -> Arrays:
         feed = {name: np.asarray(inputs[name], widened(inputs[name].dtype.name), order="C") for name in self._inputs}
         try:
             return self._session.run(self._outputs, feed)
@@ -68,8 +91,20 @@ class OriginalFile:
             ) from None
 
 
+def _unlink_data(model: onnx.ModelProto, path: Path) -> bool:
+    """Names the blobs in place of the links, if the model's data is in the Hugging Face cache. Tells whether it is."""
+    stored = [*model.graph.initializer, *(attr.t for node in model.graph.node for attr in node.attribute)]
+    entries = [entry for tensor in stored for entry in tensor.external_data if entry.key == "location"]
+    blobs = [file for entry in entries if (file := external_file(path, entry.value))]
+    if not (path.is_symlink() and blobs and all(file.parent == path.resolve().parent for file in blobs)):
+        return False
+    for entry, file in zip(entries, blobs, strict=True):
+        entry.value = file.name
+    return True
+
+
 def _widen(body: onnx.GraphProto | onnx.FunctionProto) -> bool:
-    """Makes every floating tensor float32. Returns whether one was not."""
+    """Makes every floating tensor float32. Returns whether that changed anything."""
     nodes, changed = [], False
 
     def cast(source: str, result: str) -> None:

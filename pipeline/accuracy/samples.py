@@ -1,4 +1,4 @@
-"""Inputs for verification and profiling. Every slot of a batch gets a different sample."""
+"""Draws inputs for verification, calibration and profiling. Every slot of a batch gets a different sample."""
 
 import functools
 import itertools
@@ -9,47 +9,53 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.arrays import NpzFile
-from pipeline.checks.photos import list_photos, read_photo
+from pipeline.accuracy.photos import list_photos, pick_photos, read_photo
+from pipeline.accuracy.seeded import seeded_values
+from pipeline.base.arrays import NpzFile
+from pipeline.base.dtypes import numpy_dtype
+from pipeline.base.errors import InputError, suggest
+from pipeline.base.files import digest, file_digest
 from pipeline.config.load import Config
-from pipeline.dims import concrete
-from pipeline.dtypes import numpy_dtype
-from pipeline.errors import InputError, suggest
-from pipeline.files import digest, file_digest
-from pipeline.specs import Spec
+from pipeline.ir import Network, Spec, concrete
+from pipeline.passes.integers import Role, input_roles
 
 
 class Samples:
-    """Hands out the data in order. When it runs out, variations of it follow; without data, seeded values."""
+    """Hands out the data, then variations of it when it runs out. An input with no data gets seeded values."""
 
-    def __init__(self, config: Config, inputs: Mapping[str, Spec], data: Path | None) -> None:
-        """Checks the data against the inputs, and reads none of it yet."""
-        self.config, self.inputs, self.data = config, inputs, data
-        self.random = np.random.default_rng(config.settings.verify.seed)
-        self.used = dict.fromkeys(inputs, 0)
+    def __init__(self, config: Config, network: Network, data: Path | None, limit: int, stream: int = 0) -> None:
+        """Checks the data against the inputs, and reads none of it yet.
+
+        At most `limit` samples are used, chosen from all over the data. Another `stream` makes other random choices.
+        """
+        self.config, self.network, self.inputs, self.data, self.limit = config, network, network.inputs, data, limit
+        self.seed = [config.settings.verify.seed, stream]
+        self.random = np.random.default_rng(self.seed)
+        self.used = dict.fromkeys(self.inputs, 0)
         self.counts: dict[str, int] = {}
         """How many samples the data has for each input that it covers."""
         self.photos: list[Path] = []
-        self._part, self._first_turn = slice(None), 0
-        self._streams = {name: self._stream(name) for name in inputs}
+        self._streams = {name: self._stream(name) for name in self.inputs}
         if data and data.is_dir():
             self._open_photos(data)
         elif data:
             self._open_archive(data)
 
     def _open_photos(self, folder: Path) -> None:
-        images = [
-            name for name, spec in self.inputs.items() if spec.floating and spec.rank == 4 and spec.shape[1] in (1, 3)
-        ]
+        images = {name: axis for name, spec in self.inputs.items() if (axis := _channel_axis(spec))}
+        if len(images) > 1:  # the others may be masks
+            images = {name: axis for name, axis in images.items() if self.inputs[name].floating}
         if len(images) != 1:
+            layouts = "[N, C, H, W] or [N, H, W, C], where C is 1 or 3"
             raise InputError(
-                f"photos need exactly one floating input of [N, 1 or 3, H, W], but there are {len(images)}"
+                f"photos need exactly one floating or uint8 input of {layouts}, but there are {len(images)}"
             )
-        options, channels = self.config.settings.images, self.inputs[images[0]].shape[1]
+        ((name, axis),) = images.items()
+        options, channels = self.config.settings.images, self.inputs[name].shape[axis]
         if not {len(options.mean), len(options.std)} <= {1, channels}:
-            raise InputError(f"images.mean and images.std must have 1 or {channels} values, to suit '{images[0]}'")
+            raise InputError(f"images.mean and images.std must have 1 or {channels} values, to suit '{name}'")
         self.photos = list_photos(folder)
-        self.counts[images[0]] = len(self.photos)
+        self.counts[name] = len(self.photos)
 
     def _open_archive(self, path: Path) -> None:
         self.archive = NpzFile(path)
@@ -65,50 +71,56 @@ class Samples:
                 raise InputError(f"'{name}' in {path} is {dtype}, but the input is {spec.dtype}")
             self.counts[name] = shape[0] if shape else 1
 
-    def half(self, which: int) -> "Samples":
-        """Keeps the even (0) or odd (1) samples, and a random stream of their own. A lone sample is only varied."""
-        self.random = np.random.default_rng([self.config.settings.verify.seed, which + 1])
-        if min(self.counts.values(), default=0) > 1:
-            self._part = slice(which, None, 2)
-            self.counts = {name: len(range(count)[self._part]) for name, count in self.counts.items()}
-        elif which == 0:
-            self._first_turn = 1000
-        return self
-
     def digest(self) -> str:
         files = [(path, path.stat()) for path in self.photos or filter(None, [self.data])]
         return digest([_digest_of(path, (s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)) for path, s in files])
 
-    def unused(self, limit: int) -> bool:
-        """Whether some of the first `limit` samples have not been handed out."""
-        return any(self.used[name] < min(count, limit) for name, count in self.counts.items())
+    def unused(self) -> bool:
+        """Tells whether some of the chosen samples have not been handed out."""
+        return any(self.used[name] < min(count, self.limit) for name, count in self.counts.items())
+
+    @functools.cached_property
+    def _roles(self) -> dict[str, Role]:
+        return input_roles(self.network)
 
     def draw(self, dims: Mapping[str, int]) -> dict[str, np.ndarray]:
         batch = {}
         for name, spec in self.inputs.items():
             shape = concrete(spec.shape, dims)
             if name in self.counts:
-                values = np.stack([self._row(name, spec, shape[1:]) for _ in range(math.prod(shape[:1]))]).reshape(
-                    shape
-                )
+                rows = [self._row(name, spec, shape[1:]) for _ in range(math.prod(shape[:1]))]
+                values = np.stack(rows).reshape(shape)
             else:
-                values = self._seeded(name, spec, shape)
+                span = self.config.inputs[name].range
+                values = seeded_values(name, spec, shape, self._roles[name], span, self.random)
             batch[name] = np.asarray(values).astype(numpy_dtype(spec.dtype), copy=False)
         return batch
 
     def _stream(self, name: str) -> Iterator[tuple[int, Any]]:
-        """Each photo's path or array's row, over and over, with how many times the data has been gone through."""
-        for turn in itertools.count(self._first_turn):
-            for item in itertools.islice(
-                self.photos or self.archive.rows(name), self._part.start, None, self._part.step
-            ):
+        """Cycles through the chosen photo paths or array rows, and yields each with the number of earlier passes."""
+        random = np.random.default_rng(self.seed)  # anew for each input, so that their rows stay together
+        if self.photos:
+            photos = pick_photos(self.photos, self.limit, random)
+        else:
+            picked = pick_rows(self.counts[name], self.limit, random)
+        for turn in itertools.count():
+            for item in photos if self.photos else self.archive.rows(name, picked):
                 yield turn, item
+
+    def _photo(self, path: Path, spec: Spec, shape: tuple[int, ...], varied: bool) -> np.ndarray:
+        channels_last, options = _channel_axis(spec) == 3, self.config.settings.images
+        if not spec.floating:  # the network normalises the pixels itself
+            options = options.model_copy(update={"mean": (0.0,), "std": (1 / 255,)})
+        planes = (shape[2], *shape[:2]) if channels_last else shape
+        photo = read_photo(path, planes, options, self.random if varied else None)
+        photo = photo if spec.floating else photo.round()
+        return photo.transpose(1, 2, 0) if channels_last else photo
 
     def _row(self, name: str, spec: Spec, shape: tuple[int, ...]) -> np.ndarray:
         turn, item = next(self._streams[name])
         self.used[name] += 1
         if self.photos:
-            return read_photo(item, shape, self.config.settings.images, self.random if turn else None)
+            return self._photo(item, spec, shape, varied=turn > 0)
         row = checked_values(np.asarray(item), spec, f"'{name}' in {self.data}")
         if row.shape != shape:  # a dynamic axis is cut or tiled
             row = row[np.ix_(*(np.arange(want) % have for want, have in zip(shape, row.shape, strict=True)))]
@@ -116,23 +128,27 @@ class Samples:
             row = np.roll(row, turn if row.ndim == 1 else (turn // shape[-1], turn), tuple(range(row.ndim))[-2:])
         return row
 
-    def _seeded(self, name: str, spec: Spec, shape: tuple[int, ...]) -> np.ndarray:
-        span = self.config.inputs[name].range
-        if not spec.floating:
-            low, high = span or (0, 1)
-            return self.random.integers(math.ceil(low), math.floor(high), shape, endpoint=True)
-        if span:
-            return span[0] + (span[1] - span[0]) * self.random.random(shape, np.float32)
-        return self.random.standard_normal(shape, np.float32)
+
+def _channel_axis(spec: Spec) -> int | None:
+    """Returns the axis that holds the colours, if the input can take photos."""
+    if spec.rank != 4 or not (spec.floating or spec.dtype == "uint8"):
+        return None
+    return next((axis for axis in (1, 3) if spec.shape[axis] in (1, 3)), None)
+
+
+def pick_rows(count: int, limit: int, random: np.random.Generator) -> list[int]:
+    """Chooses up to `limit` rows, in order. Data is often sorted by class, so the first rows would not do."""
+    return sorted(random.choice(count, min(count, limit), replace=False).tolist())
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _digest_of(path: Path, stamp: tuple[int, ...]) -> str:
-    """A file is read again only if its `stamp` changed."""
+    """Returns a file's digest. The file is read again only if its `stamp` changed."""
     return file_digest(path)
 
 
 def checked_values(array: np.ndarray, spec: Spec, label: str) -> np.ndarray:
+    """Returns the array in the input's dtype. Raises InputError if a value is not finite or does not fit."""
     with np.errstate(over="ignore"):
         converted = array.astype(numpy_dtype(spec.dtype), copy=False)
     if not (np.isfinite(converted).all() if spec.floating else np.array_equal(converted, array)):

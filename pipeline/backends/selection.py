@@ -1,114 +1,103 @@
-"""Chooses the back end, and the GPU architectures to compile for."""
+"""Lists the back ends, and chooses one for a network."""
 
 from dataclasses import dataclass, replace
 
-from pipeline.checks.calibration import needs
-from pipeline.config.domain import Domain
-from pipeline.dims import Size, evaluate
-from pipeline.errors import ConfigError, MachineError, Problem
-from pipeline.graph.lowering import IMPLEMENTATIONS, conflicts, lower
-from pipeline.graph.network import Network, Node
-from pipeline.ops.custom import CustomOp
-from pipeline.runtime import editions
-from pipeline.runtime.gpu import Gpu
+from pipeline.backends.backend import Backend, LocalGpu
+from pipeline.backends.cuda import Cuda
+from pipeline.backends.tensorrt import TensorRT
+from pipeline.backends.tensorrt_rtx import TensorRTRTX
+from pipeline.base.errors import ConfigError, MachineError, Problem
+from pipeline.ir.network import Network, Node
+from pipeline.ops.onnx.base import OnnxOp
+from pipeline.passes.lowering import conflicts, lower, needs
 
-DEFAULT_ARCHITECTURE = 90
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (TensorRT(), TensorRTRTX(), Cuda())}
+"""The back ends by name, in the order that `backend: auto` tries them."""
 
 
 @dataclass(frozen=True)
 class Selection:
-    backend: str
+    backend: Backend
     passed_over: dict[str, str]
-    """The back ends before it, each with the reason."""
+    """The back ends that `auto` tried first, each with the reason why it was not chosen."""
 
 
-def cannot_build(backend: str, gpu: Gpu | str) -> str | None:
-    if backend == "cuda":
-        return None
-    version = editions.installed_version(backend)
-    if version is None:
-        return f"it is not installed ({editions.INSTALL[backend]})"
-    if backend == "tensorrt" and tuple(map(int, version.split(".")[:2])) < (10, 13):
-        return f"version {version} is older than 10.13"
-    return f"it builds only on a GPU, and there is {gpu}" if backend == "tensorrt" and isinstance(gpu, str) else None
+def cuda_hint(network: Network, separator: str) -> str:
+    """Returns the advice that ends the message of a back end that failed, if the cuda back end would do."""
+    fits = not conflicts(network, Cuda.capabilities)
+    return f"{separator}The cuda back end can build this config: set backend=cuda" if fits else ""
 
 
-def cannot_run(backend: str, gpu: Gpu | str) -> str | None:
-    if isinstance(gpu, str):
-        return gpu
-    if backend == "tensorrt-rtx" and gpu.architecture not in editions.RTX_ARCHITECTURES:
-        return f"TensorRT-RTX does not run on the {gpu.name}"
-    return None
+def _impl_within_limits(network: Network, node: Node, backend: Backend) -> tuple[str, str | None]:
+    """Returns the node's `impl`, changed if the back end can take only the other form, and why it fails if it does."""
+    no_plugin, no_native = backend.cannot_plug_in(network, node), backend.cannot_be_native(network, node)
+    if not (no_plugin or no_native):
+        return node.impl, None
+    has_kernel = bool(network.has_kernel(node))
+    # A model-wide `impl` is only a default for the standard ONNX ops, which the config need not even name.
+    bound = "impl" in node.pinned or not isinstance(node.op, OnnxOp)
+    if not no_native:
+        barred = not node.op.has_native or (node.impl == "plugin" and has_kernel and bound)
+        return "native", no_plugin if barred else None
+    if not has_kernel:
+        return node.impl, no_native
+    if no_plugin or "plugin" not in backend.capabilities.implementations:
+        return node.impl, f"{no_native}. The cuda back end has a kernel for it"
+    if node.impl == "native" and bound:
+        return node.impl, f"{no_native}. It has a kernel, which impl: auto would use"
+    return "plugin", None
 
 
-def _peaks_between_corners(size: Size, domain: Domain) -> bool:
-    for profile in (Domain([one]) for one in domain.profiles):
-        if profile.values(size).max() > max(evaluate(size, case.dims) for case in profile.cases()):
-            return True
-    return False
+def refusals(network: Network, backend: Backend) -> list[tuple[Node, str]]:
+    """Returns the ops that the back end cannot build as the config asks, each with the reason."""
+    found = {node.name: (node, reason) for node, reason in conflicts(network, backend.capabilities)}
+    for node in network.nodes:
+        if node.name not in found and (reason := _impl_within_limits(network, node, backend)[1]):
+            found[node.name] = node, reason
+    return list(found.values())
 
 
-def tensorrt_refusal(network: Network, node: Node) -> str | None:
-    """Why standard TensorRT cannot run the node as a plugin, if it cannot."""
-    if any(network.tensors[name].dtype in ("bool", "uint8") for name in [*node.inputs.values(), *node.outputs]):
-        return "TensorRT's plugins cannot have bool or uint8 tensors; use int8, impl: native or backend: cuda"
-    size = node.op.kernel(network.site(node)).workspace if isinstance(node.op, CustomOp) else None
-    if size and _peaks_between_corners(size, network.domain):
-        return (
-            f"TensorRT sizes a workspace at min, opt and max, but {size} is larger between them; "
-            "declare one that grows with the dims, or use backend: cuda"
-        )
-    return None
+def with_possible_impls(network: Network, backend: Backend) -> Network:
+    """Returns the network with each op in the form that the back end can take, where it can take only one."""
+    impls = [_impl_within_limits(network, node, backend)[0] for node in network.nodes]
+    nodes = [n if impl == n.impl else replace(n, impl=impl) for n, impl in zip(network.nodes, impls, strict=True)]
+    return backend.adapted(replace(network, nodes=nodes))
 
 
-def _refused_plugins(network: Network, backend: str) -> list[tuple[Node, str]]:
-    if backend != "tensorrt":
-        return []
-    return [(node, reason) for node in network.nodes if (reason := tensorrt_refusal(network, node))]
+def within_limits(network: Network, backend: Backend) -> Network:
+    """Does what `with_possible_impls` does, and raises ConfigError if the back end can take neither form of an op."""
+    reasons = [(node, _impl_within_limits(network, node, backend)[1]) for node in network.nodes]
+    if problems := [Problem(node.where, reason, node.name) for node, reason in reasons if reason]:
+        raise ConfigError(*problems)
+    return with_possible_impls(network, backend)
 
 
-def _barred_plugins(network: Network, refused: list[tuple[Node, str]]) -> list[tuple[Node, str]]:
-    """Those that cannot go native."""
-    return [
-        (node, reason)
-        for node, reason in refused
-        if not node.op.has_native or (node.impl == "plugin" and node.op.kernel(network.site(node)))
-    ]
+def select(network: Network, asked: str, gpu: LocalGpu, calibrates: bool = True) -> Selection:
+    """Returns the back end that `asked` names or, for `auto`, the first that suits the network and this machine.
 
-
-def within_limits(network: Network, backend: str) -> Network:
-    """With `impl: auto` made native wherever the back end could not take the plugin."""
-    if not (refused := _refused_plugins(network, backend)):
-        return network
-    if barred := _barred_plugins(network, refused):
-        raise ConfigError(*(Problem(node.where, reason, node.name) for node, reason in barred))
-    native = {node.name: replace(node, impl="native") for node, _ in refused}
-    return replace(network, nodes=[native.get(node.name, node) for node in network.nodes])
-
-
-def select(network: Network, asked: str, gpu: Gpu | str, calibrates: bool = True) -> Selection:
-    """`gpu` is the local GPU, or why there is none. A back end that was asked for by name has no conflicts."""
+    A back end that is asked for by name must already have been checked for conflicts with the network.
+    """
     if asked != "auto":
-        if reason := cannot_build(asked, gpu):
-            hint = "" if conflicts(network, "cuda") else ". The cuda back end can build this config: set backend=cuda"
-            raise MachineError(f"cannot use the {asked} back end: {reason}{hint}")
-        return Selection(asked, {})
+        if reason := BACKENDS[asked].cannot_build(gpu):
+            raise MachineError(f"cannot use the {asked} back end: {reason}{cuda_hint(network, '. ')}")
+        return Selection(BACKENDS[asked], {})
     reasons: dict[str, str] = {}
     only_builds = None
-    for backend in IMPLEMENTATIONS:
-        clashes = conflicts(network, backend) or _barred_plugins(network, _refused_plugins(network, backend))
-        reason = f"op {clashes[0][0].name}: {clashes[0][1]}" if clashes else cannot_build(backend, gpu)
-        if not reason and not calibrates and (wanted := needs(lower(network, backend, fusion=False))):
-            reason = (
-                f"op {next(iter(wanted.values()))[0].name} would be a native 8-bit layer, which needs calibration.data"
-            )
-        if not reason and isinstance(gpu, Gpu) and (reason := cannot_run(backend, gpu)):
-            only_builds = backend
+    for name, backend in BACKENDS.items():
+        able = backend.capabilities
+        clashes = refusals(network, backend)
+        reason = f"op {clashes[0][0].name}: {clashes[0][1]}" if clashes else backend.cannot_build(gpu)
+        if not reason and not calibrates and (wanted := needs(lower(network, able, fusion=False))):
+            node, _ = next(iter(wanted.values()))
+            reason = f"op {node.name} would be a native 8-bit layer, which needs calibration.data"
+        if not reason and not isinstance(gpu, str) and (reason := backend.cannot_run(gpu)):
+            only_builds = name
         if not reason:
             return Selection(backend, reasons)
-        reasons[backend] = reason
+        reasons[name] = reason
     if only_builds:  # a portable engine for other GPUs is better than none
-        return Selection(only_builds, {name: reason for name, reason in reasons.items() if name != only_builds})
+        del reasons[only_builds]
+        return Selection(BACKENDS[only_builds], reasons)
     raise MachineError(
         "\n  ".join(["no back end here can build this config:", *(f"{b}: {r}" for b, r in reasons.items())])
     )

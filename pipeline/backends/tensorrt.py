@@ -1,71 +1,76 @@
-"""Builds an engine with either edition of TensorRT, in a process of its own so that a crash becomes a message."""
+"""The `tensorrt` back end, and what it shares with TensorRT-RTX."""
 
-import json
-import os
-import signal
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from pathlib import Path
-
-from pipeline.backends.tensorrt_worker import Job
+from pipeline.backends.backend import Backend, LocalGpu
+from pipeline.backends.tensorrt_limits import LIMITS, exceeded_limit
+from pipeline.base.dims import Size, evaluate
+from pipeline.base.targets import Target
+from pipeline.bundle.bundle import ENGINE_FILE, Bundle
+from pipeline.bundle.plan import Plan
 from pipeline.config.schema import Builder
-from pipeline.dims import concrete
-from pipeline.errors import InputError, MachineError, PipelineError
-from pipeline.files import cache_dir, digest
-from pipeline.graph.network import Network
+from pipeline.ir.domain import Domain
+from pipeline.ir.network import Network, Node
+from pipeline.ops.custom import CustomOp
+from pipeline.passes.lowering import Capabilities
+from pipeline.passes.uint8 import widen_uint8
 from pipeline.runtime import editions
-from pipeline.runtime.gpu import find_gpu
-
-CORNERS = ("min", "opt", "max")
 
 
-def build_engine(
-    backend: str, network: Network, options: Builder, plugins: Mapping[str, Sequence[str]], folder: Path
-) -> None:
-    profiles = [
-        {
-            name: [
-                concrete(spec.shape, {dim: getattr(span, corner) for dim, span in profile.items()})
-                for corner in CORNERS
-            ]
-            for name, spec in network.inputs.items()
-        }
-        for profile in network.domain.profiles
-    ]
-    # TensorRT-RTX times nothing while it builds.
-    timed = options.timing_cache and backend == "tensorrt"
-    cache = cache_dir("timing") / digest(editions.installed_version(backend), find_gpu())[:32] if timed else None
-    job = Job(
-        backend,
-        str(folder),
-        profiles,
-        dict(plugins),
-        options.workspace_mib,
-        options.optimization_level,
-        options.tf32,
-        str(cache) if cache else None,
-    )
-    run_worker([sys.executable, "-P", "-m", Job.__module__, str(os.getpid())], job)
+class Edition(Backend):
+    """The base of the back ends for standard TensorRT and TensorRT-RTX."""
+
+    engine_file = ENGINE_FILE
+    limits = LIMITS
+
+    def version(self) -> str | None:
+        return editions.installed_version(self.name)
+
+    def cannot_build(self, gpu: LocalGpu) -> str | None:
+        return None if self.version() else f"it is not installed ({editions.INSTALL[self.name]})"
+
+    def cannot_be_native(self, network: Network, node: Node) -> str | None:
+        return exceeded_limit(network, node, self.limits)
+
+    def adapted(self, network: Network) -> Network:
+        return widen_uint8(network)
+
+    def build(self, bundle: Bundle, network: Network, plan: Plan, options: Builder) -> None:
+        from pipeline.backends.tensorrt_builder import build_engine
+
+        build_engine(self, network, options, bundle.manifest.plugins, bundle.path)
 
 
-def run_worker(command: Sequence[str], job: Job) -> None:
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-    done = subprocess.run(
-        command,
-        input=json.dumps(asdict(job)),
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env=os.environ | {"PYTHONPATH": path},
-    )
-    if done.returncode == 0:
-        return
-    output = "\n".join(done.stderr.strip().splitlines()[-20:])
-    if done.returncode < 0:
-        raise PipelineError(
-            f"{job.backend} crashed while building ({signal.Signals(-done.returncode).name}).\n{output}"
-        )
-    kind = {error.exit_code: error for error in (InputError, MachineError)}.get(done.returncode, PipelineError)
-    raise kind(f"{job.backend} could not build the engine.\n{output}")
+class TensorRT(Edition):
+    name = "tensorrt"
+    capabilities = Capabilities()
+    requires = ("TensorRT",)
+    builds_on_gpu = True
+    triton_backend = "tensorrt"
+
+    def cannot_build(self, gpu: LocalGpu) -> str | None:
+        if not (version := self.version()):
+            return super().cannot_build(gpu)
+        if tuple(map(int, version.split(".")[:2])) < (10, 13):
+            return f"version {version} is older than 10.13"
+        return f"it builds only on a GPU, and there is {gpu}" if isinstance(gpu, str) else None
+
+    def cannot_plug_in(self, network: Network, node: Node) -> str | None:
+        if any(tensor.spec.dtype in ("bool", "uint8") for tensor in node.tensors):
+            return "TensorRT's plugins cannot have bool or uint8 tensors; use int8, impl: native or backend: cuda"
+        size = node.op.kernel(network.context(node)).workspace if isinstance(node.op, CustomOp) else None
+        if size and _peaks_between_corners(size, network.domain):
+            return (
+                f"TensorRT sizes a workspace at min, opt and max, but {size} is larger between them; "
+                "declare one that grows with the dims, or use backend: cuda"
+            )
+        return None
+
+    def architectures(self, target: Target, gpu: LocalGpu) -> tuple[int, ...]:
+        """Returns the local GPU's architecture: an engine is for the GPU that built it, whatever its plugins target."""
+        return target.architectures if isinstance(gpu, str) else (gpu.architecture,)
+
+
+def _peaks_between_corners(size: Size, domain: Domain) -> bool:
+    for profile in (Domain([one]) for one in domain.profiles):
+        if profile.values(size).max() > max(evaluate(size, case.dims) for case in profile.cases()):
+            return True
+    return False

@@ -1,8 +1,13 @@
-"""The process that calls TensorRT's builder. It reads a `Job` as JSON from its standard input."""
+"""The process that calls TensorRT's builder. It reads a `Job` as JSON from its standard input.
+
+Each warning and error is written to standard error at once, as a line that `RECORD` starts, so a crash loses none.
+"""
 
 import ctypes
 import json
+import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,11 +17,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from pipeline.errors import InputError, PipelineError, needing_space
-from pipeline.files import write_atomically
+from pipeline.base.errors import InputError, PipelineError, needing_space
+from pipeline.base.files import write_atomically
+from pipeline.bundle.bundle import ENGINE_FILE, NETWORK_FILE, PLUGINS_FOLDER
 from pipeline.runtime import adapter, editions
-from pipeline.runtime.bundle import ENGINE_FILE, NETWORK_FILE, PLUGINS_FOLDER
 from pipeline.runtime.plugins import load_library
+
+RECORD = "\x01"
+"""This marks a logging level and a message, in JSON, among whatever else the libraries print."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,8 @@ def build(job: Job) -> None:
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(folder / NETWORK_FILE)):
-        errors = [parser.get_error(index) for index in range(parser.num_errors)]
-        lines = [f"op {error.node_name().partition('|')[0]}: {error.desc()}" for error in errors]
-        raise InputError("\n".join([*lines, *(line for line in logger.errors if "ModelImporter" not in line)]))
+        errors = map(parser.get_error, range(min(parser.num_errors, editions.MAX_ERRORS)))
+        raise InputError("\n".join(map(_refusal, errors)))
 
     config = builder.create_builder_config()
     config.builder_optimization_level = job.optimization_level
@@ -63,8 +70,9 @@ def build(job: Job) -> None:
         if not config.set_timing_cache(timings, ignore_mismatch=False):  # from another GPU of the same name
             config.set_timing_cache(timings := config.create_timing_cache(b""), ignore_mismatch=False)
     engine = builder.build_serialized_network(network, config)
-    if engine is None:
-        raise PipelineError("\n".join(logger.errors))
+    # TensorRT may work around a callback that failed, or not notice it.
+    if (failures := adapter.take_failures()) or engine is None:
+        raise PipelineError("\n".join(failures))
     (folder / ENGINE_FILE).write_bytes(engine)
     if job.timing_cache:
         with FileLock(f"{job.timing_cache}.lock"):  # other builds may have added to it meanwhile
@@ -72,21 +80,45 @@ def build(job: Job) -> None:
             write_atomically(Path(job.timing_cache), bytes(timings.serialize()))
 
 
+def _refusal(error: Any) -> str:
+    """Returns a readable message for an ONNX parser error, whose own description is often a C++ condition."""
+    cause = error.desc().removeprefix(f"Invalid Node - {error.node_name()}\n")
+    if quoted := re.search(r'&& "(.+)"\)*$', cause):
+        cause = quoted[1]
+    cause = re.sub(r"^Assertion failed: .*?: ", "", cause)
+    if error.node() < 0:
+        return f"input {error.file()}: {cause}" if error.func() == "importInput" else cause
+    subject, kind = f"op {error.node_name().partition('|')[0]}", error.node_operator()
+    if cause == "false" or (cause.startswith("Plugin not found") and kind != adapter.NAME):
+        return f"{subject}: TensorRT does not support the ONNX op {kind}"
+    return f"{subject}: TensorRT refuses its {kind} node: {cause}"
+
+
 def _read_timings(config: Any, path: Path) -> Any:
     return config.create_timing_cache(path.read_bytes() if path.exists() else b"") or config.create_timing_cache(b"")
 
 
 def die_with(parent: int) -> None:
-    """Left running after a killed build, it would write its engine into the folder of the next one."""
+    """Has this process killed when its parent dies, or it would write its engine into the next build's folder."""
     ctypes.CDLL(None).prctl(1, ctypes.c_ulong(signal.SIGKILL))  # PR_SET_PDEATHSIG
     if os.getppid() != parent:
         sys.exit(1)
 
 
-if __name__ == "__main__":
-    die_with(int(sys.argv[1]))
+class _Records(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(RECORD + json.dumps([record.levelno, record.getMessage()]), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    editions.log.addHandler(_Records())
     try:
         build(Job(**json.load(sys.stdin)))
     except PipelineError as error:
-        print(error, file=sys.stderr)
+        editions.log.critical(str(error))
         sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    die_with(int(sys.argv[1]))
+    main()

@@ -14,19 +14,19 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.files import cache_dir, digest, write_json
+from pipeline.base.files import cache_dir, digest, write_json
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import DeviceBuffer, Stream
 from pipeline.runtime.launcher import Launches
-from pipeline.runtime.plugins import Call
+from pipeline.runtime.plugins import DEFAULT_TACTIC, Call
 
 GAIN = 0.97
 """A tactic must take less than this share of the default's time, or it may only be noise."""
 NETWORK_GAIN = 0.999
-"""The same, for the whole network with and without it."""
+"""The whole network must take less than this share of its time without the tactic."""
 REPEATS, ROUNDS, PAIRS = 4, 3, 9
 MAX_TRIALS = 32
-"""Each runs the whole network, so in a large one the later ops keep what won alone."""
+"""At most this many tactics are tried in the whole network. Later ops keep the tactic that won in isolation."""
 
 
 def _fastest(call: Call, dims: Mapping[str, int], pointers: Sequence[int], stream: Stream) -> int:
@@ -50,20 +50,22 @@ def _fastest(call: Call, dims: Mapping[str, int], pointers: Sequence[int], strea
 
 
 def _time_ratio(rivals: Sequence[Launches], pointers: Mapping[str, int], scratch: int, stream: Stream) -> float:
-    """The first one's time over the second's. They take turns, so that drifting clocks cancel out."""
+    """Returns the first rival's time divided by the second's. Their runs alternate, so that clock drift cancels out."""
     graphs = itertools.cycle([stream.capture(functools.partial(r.enqueue, pointers, scratch, stream)) for r in rivals])
     times = stream.time(lambda: stream.launch(next(graphs)), 2, 2 * PAIRS)
     return statistics.median(np.divide(times[::2], times[1::2]))
 
 
-def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """The tactics, by op name, that beat the default at the shapes of these inputs."""
+def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """Returns the names of the tactics, by op name, that beat the default at the shapes of these inputs."""
     records: dict[str, Path] = {}
-    tactics: dict[Path, int] = {}
+    tactics: dict[Path, str] = {}
     fresh: list[Path] = []
 
-    def chosen(without: Path | None = None) -> dict[str, int]:
-        return {name: tactics[record] for name, record in records.items() if tactics[record] and record != without}
+    def chosen(without: Path | None = None) -> dict[str, str]:
+        return {
+            op: tactics[path] for op, path in records.items() if tactics[path] != DEFAULT_TACTIC and path != without
+        }
 
     with engine.prepared(inputs) as (program, pointers, scratch, stream):
         assert isinstance(program, Launches)
@@ -71,24 +73,25 @@ def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
 
         def choose(index: int) -> None:  # right after the op has run, so that its operands are real
             call = program.calls[index]
-            if len(call.tactics()) == 1 or call.plugin.spec.aliases:
+            names = call.tactic_names()
+            if len(names) == 1 or call.plugin.spec.aliases:
                 return
             record = cache_dir("tactics") / digest(engine.gpu.name, call.identity())[:32]
             records[call.plugin.spec.name] = record
             with contextlib.suppress(OSError, ValueError):
                 tactics[record] = json.loads(record.read_bytes())
-            if tactics.get(record) not in call.tactics():
+            if tactics.get(record) not in names:
                 operands = [where[name] for name in program.launcher.steps[index].tensors]
-                tactics[record] = _fastest(call, program.dims, operands, stream)
+                tactics[record] = names[_fastest(call, program.dims, operands, stream)]
                 fresh.append(record)
 
         program.enqueue(pointers, scratch, stream, choose)
-        for record in [record for record in fresh if tactics[record]][:MAX_TRIALS]:
+        for record in [record for record in fresh if tactics[record] != DEFAULT_TACTIC][:MAX_TRIALS]:
             rivals = [Launches(program.launcher, program.dims, chosen(without)) for without in (None, record)]
             needed = max(rival.scratch_bytes for rival in rivals)
             larger = DeviceBuffer(engine.gpu, needed) if needed > program.scratch_bytes else None
             if _time_ratio(rivals, pointers, larger.pointer if larger else scratch, stream) > NETWORK_GAIN:
-                tactics[record] = 0
+                tactics[record] = DEFAULT_TACTIC
     for record in fresh:
         write_json(record, tactics[record])
     return chosen()

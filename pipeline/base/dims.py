@@ -4,7 +4,9 @@ Arithmetic returns a plain int whenever the dims cancel, so static and dynamic s
 """
 
 import functools
+import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -22,6 +24,10 @@ _NUMBERS: dict[str, Callable[[Any, Any], Any]] = {
     "min": lambda a, b: _extreme("min", a, b),
     "max": lambda a, b: _extreme("max", a, b),
 }
+
+
+class SizeError(ValueError):
+    """A size cannot be computed, or its formula is too long."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Dim:
         )
         self._text = " + ".join(products).replace("+ -", "- ")
         if len(self._text) > MAX_TEXT:
-            raise ValueError(f"a size expands to more than {MAX_TEXT} characters; simplify it")
+            raise SizeError(f"a size expands to more than {MAX_TEXT} characters; simplify it")
 
     @staticmethod
     def named(name: str) -> "Dim":
@@ -115,23 +121,24 @@ def _sum(terms: Iterable[tuple[_Factors, int]]) -> Size:
     return Dim(total) if any(total) else total.get((), 0)
 
 
+def _termwise_quotient(size: Size, divisor: int) -> Size:
+    return _sum((factors, scale // divisor) for factors, scale in _terms(size))
+
+
 def _divide(left: Size, right: Size) -> Size:
     if isinstance(right, int):
         if right < 0:
             return -left // -right
-        whole = _sum((factors, scale // right) for factors, scale in _terms(left))
+        whole = _termwise_quotient(left, right)
         rest = left - whole * right
         return whole if isinstance(rest, int) else whole + Dim({(_Opaque("//", rest, right),): 1})
     # Guess the quotient from the divisor's first term, and keep it if it is exact.
     lead, lead_scale = next(iter(right.terms.items()))
-    guess = []
-    for factors, scale in _terms(left):
-        if all(factors.count(f) >= lead.count(f) for f in lead):
-            rest_factors = list(factors)
-            for factor in lead:
-                rest_factors.remove(factor)
-            guess.append((tuple(rest_factors), scale // lead_scale))
-    quotient = _sum(guess)
+    quotient = _sum(
+        (tuple((Counter(factors) - Counter(lead)).elements()), scale // lead_scale)
+        for factors, scale in _terms(left)
+        if Counter(factors) >= Counter(lead)
+    )
     return quotient if quotient * right == left else Dim({(_Opaque("//", left, right),): 1})
 
 
@@ -145,12 +152,12 @@ def _extreme(operation: str, left: Any, right: Any) -> Any:
 
 
 def arithmetic(operation: str, left: Any, right: Any) -> Any:
-    """The algebra of ints, NumPy arrays and dims."""
+    """Applies one operation to ints, NumPy arrays or dims. This is the default `Algebra`."""
     return _NUMBERS[operation](left, right)
 
 
 def evaluate(size: Size, values: Mapping[str, Any], apply: Algebra = arithmetic) -> Any:
-    """`size` with its dims replaced by `values`, computed in the algebra `apply`."""
+    """Returns `size` with its dims replaced by `values`, computed with the operations of `apply`."""
     if isinstance(size, int):
         return size
 
@@ -166,12 +173,68 @@ def evaluate(size: Size, values: Mapping[str, Any], apply: Algebra = arithmetic)
     return functools.reduce(functools.partial(apply, "+"), (product(*term) for term in size.terms.items()))
 
 
+def reduced(size: Size) -> Size:
+    """Returns an equal size with each division in lowest terms, and with nested divisions merged.
+
+    Padding to whole windows, `n + (7 - n % 7) % 7`, becomes `(n + 6) // 7 * 7`. Arithmetic does not do this by itself,
+    because stored calibration files hold a digest of how a config's sizes are spelled.
+    """
+
+    def apply(operation: str, left: Size, right: Size) -> Size:
+        if operation == "//" and isinstance(right, int) and right > 0:
+            return _reduced_quotient(left, right)
+        return _with_halves_merged(arithmetic(operation, left, right))
+
+    return evaluate(size, {name: Dim.named(name) for name in names(size)}, apply)
+
+
+def _division_in(factors: _Factors) -> tuple[Size, int] | None:
+    """Returns the dividend and the divisor, if the only factor is a division by a number."""
+    match factors:
+        case (_Opaque("//", dividend, int(divisor)),):
+            return dividend, divisor
+    return None
+
+
+def _with_halves_merged(size: Size) -> Size:
+    """Rewrites `n - n // 2` as `(n + 1) // 2`, wherever that leaves fewer terms."""
+    for factors, scale in _terms(size):
+        if (half := _division_in(factors)) and half[1] % 2 == 0:
+            whole = _reduced_quotient(half[0], half[1] // 2)
+            other = size + (whole - _reduced_quotient(whole + 1, 2) - Dim({factors: 1})) * scale
+            if sum(map(bool, factors_of(other))) < sum(map(bool, factors_of(size))):
+                return _with_halves_merged(other)
+    return size
+
+
+def _reduced_quotient(left: Size, right: int) -> Size:
+    whole = _termwise_quotient(left, right)
+    rest = left - whole * right
+    if isinstance(rest, int):
+        return whole
+    (first, first_scale), *others = [(factors, scale) for factors, scale in rest.terms.items() if factors]
+    if (common := math.gcd(right, first_scale, *(scale for _, scale in others))) > 1:
+        return whole + _reduced_quotient(_termwise_quotient(rest, common), right // common)
+    if 2 * first_scale > right:  # it is what a negative term leaves, so the division of its opposite rounds up
+        return whole - _reduced_quotient(right - 1 - rest, right)
+    if first_scale == 1 and not others and (inner := _division_in(first)):
+        dividend, divisor = inner
+        return whole + _reduced_quotient(dividend + rest.terms.get((), 0) * divisor, divisor * right)
+    return whole + rest // right
+
+
+def factors_of(size: Size) -> list[list[Dim]]:
+    """Returns the dynamic factors of each term of a size."""
+    return [[Dim({(factor,): 1}) for factor in factors] for factors, _ in _terms(size)]
+
+
 def concrete(shape: Iterable[Size], values: Mapping[str, int]) -> tuple[int, ...]:
+    """Returns the shape as plain ints, given the value of each dim."""
     return tuple(evaluate(size, values) for size in shape)
 
 
 def names(*sizes: Size) -> set[str]:
-    """The dims that `sizes` depend on."""
+    """Returns the names of the dims that `sizes` depend on."""
     found: set[str] = set()
     for size in sizes:
         for factors, _ in _terms(size):
@@ -181,15 +244,17 @@ def names(*sizes: Size) -> set[str]:
 
 
 def volume(shape: Iterable[Size]) -> Size:
+    """Returns the number of elements in a tensor of this shape."""
     return functools.reduce(operator.mul, shape, 1)
 
 
 def axis_name(tensor: int, axis: int) -> str:
+    """Returns the variable that stands for the length of an input's axis in the formulas of `solve`."""
     return f"in{tensor}_{axis}"
 
 
 def solve(shapes: Sequence[Shape]) -> dict[str, Size]:
-    """Formulas over `axis_name`s for each dim that can be read from tensors of these shapes."""
+    """Returns a formula over `axis_name` variables for each dim that tensors of these shapes determine."""
     known: dict[str, Size] = {}
     axes = [
         (Dim.named(axis_name(tensor, axis)), size)
@@ -211,6 +276,6 @@ def solve(shapes: Sequence[Shape]) -> dict[str, Size]:
 
 
 def read(formulas: Mapping[str, Size], shapes: Iterable[Iterable[Any]], apply: Algebra = arithmetic) -> dict[str, Any]:
-    """The dims' values, given `solve`'s formulas and the actual shapes."""
+    """Returns the value of each dim, given the formulas from `solve` and the actual shapes."""
     lengths = {axis_name(i, axis): length for i, shape in enumerate(shapes) for axis, length in enumerate(shape)}
     return {name: evaluate(formula, lengths, apply) for name, formula in formulas.items()}

@@ -8,6 +8,8 @@ DType = Literal["float32", "float16", "bfloat16", "int8", "int32", "int64", "uin
 
 
 class Traits(NamedTuple):
+    """A dtype's size in bytes, and its name or code in C++, ONNX, TensorRT and DLPack."""
+
     size: int
     cpp: str
     onnx: int
@@ -38,5 +40,5 @@ def numpy_dtype(name: str) -> np.dtype:
 
 
 def widened(name: str) -> str:
-    """The type that the float32 reference uses in place of `name`."""
+    """Returns the dtype that the float32 reference uses in place of `name`."""
     return "float32" if name in FLOATS else name

@@ -37,9 +37,13 @@ class VerificationError(PipelineError):
 
 @contextlib.contextmanager
 def needing_space() -> Iterator[None]:
-    """Turns a full disk into a MachineError."""
+    """Turns a full disk, or a lack of memory, into a MachineError."""
     try:
         yield
+    except MemoryError as error:
+        raise MachineError(
+            f"out of memory: {str(error) or 'an allocation failed'}. Lower the max of the dims"
+        ) from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -48,6 +52,7 @@ def needing_space() -> Iterator[None]:
 
 
 def shortened(text: str, length: int = 200) -> str:
+    """Returns `text`, with its middle replaced by dots if it is longer than `length`."""
     return text if len(text) <= length else f"{text[: length // 2]}...{text[-length // 2 :]}"
 
 
@@ -68,6 +73,8 @@ class Where(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
+    """One mistake in a config, with the op that it concerns, if any."""
+
     where: Where
     message: str
     op: str = ""
@@ -82,12 +89,12 @@ class ConfigError(InputError):
         for problem in sorted(problems, key=lambda p: (p.where.file, p.where.line)):
             groups.setdefault((problem.where, problem.message), []).append(problem.op)
         lines = [f"{where}: {shortened(text, 2000)}{_in_ops(ops)}" for (where, text), ops in groups.items()]
-        heading = f"{'the first ' * (len(lines) == MAX_MISTAKES)}{len(lines)} mistakes in the config"
+        heading = f"{'the first ' if len(lines) == MAX_MISTAKES else ''}{len(lines)} mistakes in the config"
         super().__init__("\n".join(lines if len(lines) == 1 else [heading, *lines]))
 
 
 class Problems(list[Problem]):
-    """Raises once it holds MAX_MISTAKES different ones, as each can take a search for what was meant."""
+    """A list that raises ConfigError at MAX_MISTAKES distinct problems, since each can cost a search for a hint."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -107,7 +114,7 @@ def _in_ops(ops: list[str]) -> str:
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:
-    """The nearest valid choice if there is one, or else a list of them."""
+    """Returns a hint for an error message: the nearest valid choice, or a list of choices if none is near."""
     names = {str(choice).lower(): str(choice) for choice in itertools.islice(choices, 2000)}
     if near := difflib.get_close_matches(str(word)[:200].lower(), names, n=1):
         return f"did you mean '{names[near[0]]}'?"

@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pipeline.dims import MAX_TEXT, Dim, Size, arithmetic, volume
-from pipeline.errors import suggest
+from pipeline.base.dims import MAX_TEXT, Dim, Size, SizeError, arithmetic, volume
+from pipeline.base.errors import suggest
 
 MAX_DEPTH = 100
 MAX_NUMBER = 2**63
 
 
-class ExpressionError(ValueError):
+class ExpressionError(SizeError):
     pass
 
 
@@ -67,7 +67,7 @@ def _parse(text: str) -> ast.expr:
 
 
 def compute(text: str, scope: Mapping[str, Any]) -> Any:
-    """The value of `text`. Names come from `scope`, whose values may be dims."""
+    """Returns the value of the expression `text`. Names come from `scope`, whose values may be dims."""
     try:
         return _value(_parse(text), scope, 0)
     except (SyntaxError, RecursionError, MemoryError):
@@ -101,6 +101,7 @@ def _static(value: Any) -> Any:
 
 
 def single(value: Any) -> Any:
+    """Returns `value`, or raises ExpressionError if it is a list or a mapping."""
     if isinstance(value, (list, tuple, dict)):
         raise ExpressionError(f"expected a number or text, found {reprlib.repr(value)[:80]}")
     return value
@@ -148,10 +149,11 @@ class _EveryNameIsADim(dict[str, Dim]):
 
 
 def dump_size(size: Size) -> int | str:
+    """Returns a size as JSON stores it: an int, or the text of its expression."""
     return size if isinstance(size, int) else str(size)
 
 
 @functools.lru_cache(maxsize=4096)
 def load_size(stored: int | str) -> Size:
-    """The inverse of `dump_size`."""
+    """Returns the size that `dump_size` stored."""
     return stored if isinstance(stored, int) else compute(stored, _EveryNameIsADim())

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, Self
+from typing import Self
 
-from pipeline.dims import Shape, Size, concrete
-from pipeline.dtypes import DTYPES, FLOATS
-from pipeline.expressions import dump_size, load_size
+from pipeline.base.dims import Shape, Size, concrete
+from pipeline.base.dtypes import DTYPES, FLOATS
 
 # In the order of `Format` in plugin_src/common/abi.h: the axis that is padded, and to what multiple.
 FORMATS = {
@@ -23,6 +22,8 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Spec:
+    """A tensor's dtype, shape and memory format."""
+
     dtype: str
     shape: Shape
     format: str = "LINEAR"
@@ -42,18 +43,12 @@ class Spec:
         return replace(self, dtype=dtype)
 
     def nbytes(self, dims: Mapping[str, int]) -> int:
+        """Returns the tensor's size in bytes at these dims, including the padding of its format."""
         shape = list(concrete(self.shape, dims))
         axis, multiple = FORMATS[self.format]
         if multiple > 1:
             shape[axis] += -shape[axis] % multiple
         return prod(shape) * DTYPES[self.dtype].size
-
-    def dump(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "shape": [dump_size(size) for size in self.shape], "format": self.format}
-
-    @classmethod
-    def load(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(stored["dtype"], tuple(map(load_size, stored["shape"])), stored["format"])
 
     def __str__(self) -> str:
         return str(list(self.shape))

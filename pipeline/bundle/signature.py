@@ -1,12 +1,14 @@
-"""What an engine takes and gives, and the checks that a call passes before anything is launched."""
+"""An engine's inputs and outputs, and the checks that a call passes before anything is launched."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from pipeline.dims import concrete, read, solve
-from pipeline.errors import InputError, suggest
-from pipeline.specs import Spec
+import numpy as np
+
+from pipeline.base.dims import Shape, concrete, names, read, solve
+from pipeline.base.errors import InputError, suggest
+from pipeline.base.specs import Spec
 
 
 @dataclass(frozen=True)
@@ -15,17 +17,40 @@ class Signature:
     outputs: Mapping[str, Spec]
     profiles: Sequence[Mapping[str, Mapping[str, int]]]
     """For each dynamic dim, its min, opt, max and multiple_of."""
+    trimmed: Mapping[str, Shape] | None = None
+    """The true shape of each output that has an axis whose length depends on data. In `outputs`, it is padded.
 
-    def dump(self) -> dict[str, Any]:
-        inputs, outputs = ({name: spec.dump() for name, spec in side.items()} for side in (self.inputs, self.outputs))
-        return {"inputs": inputs, "outputs": outputs, "profiles": self.profiles}
+    A name in these shapes that is not a dim is a count: an int64 output of one element, which callers do not see.
+    """
 
-    @classmethod
-    def load(cls, stored: Mapping[str, Any]) -> Self:
-        inputs, outputs = (
-            {name: Spec.load(spec) for name, spec in stored[key].items()} for key in ("inputs", "outputs")
-        )
-        return cls(inputs, outputs, stored["profiles"])
+    @property
+    def counts(self) -> set[str]:
+        return names(*(size for shape in (self.trimmed or {}).values() for size in shape)) - self.profiles[0].keys()
+
+    @property
+    def results(self) -> dict[str, Spec]:
+        """The outputs as a caller gets them: in their true shapes, and without the counts."""
+        trimmed, counts = self.trimmed or {}, self.counts
+        return {n: spec.shaped(*trimmed.get(n, spec.shape)) for n, spec in self.outputs.items() if n not in counts}
+
+    def true_shapes(self, dims: Mapping[str, int], counts: Mapping[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each of `results` for one call. It never exceeds the padded one, whatever the counts."""
+        values = {**dims, **{name: int(counts[name].item()) for name in self.counts}}
+        return {
+            name: tuple(
+                min(max(length, 0), bound)
+                for length, bound in zip(
+                    concrete(spec.shape, values), concrete(self.outputs[name].shape, dims), strict=True
+                )
+            )
+            for name, spec in self.results.items()
+        }
+
+    def trim(self, dims: Mapping[str, int], outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns `results` as views of the padded outputs."""
+        shapes = self.true_shapes(dims, outputs)
+        trimmed = self.trimmed or {}
+        return {n: outputs[n][tuple(map(slice, shapes[n]))] if n in trimmed else outputs[n] for n in shapes}
 
     def check_names(self, given: Mapping[str, Any]) -> None:
         for name in given.keys() - self.inputs.keys():
@@ -38,16 +63,16 @@ class Signature:
             raise InputError(f"the input '{name}' must be {self.inputs[name].dtype}, but is {dtype}")
 
     def match(self, shapes: Sequence[tuple[int, ...]]) -> tuple[dict[str, int], int]:
-        """The dims that the inputs' shapes imply, and the profile that holds them with the nearest opt."""
-        pairs = list(zip(self.inputs.items(), shapes, strict=True))
-        for (name, spec), shape in pairs:
+        """Returns the dims that the inputs' shapes imply, and the profile that holds them with the nearest opt."""
+        given = list(zip(self.inputs, self.inputs.values(), shapes, strict=True))
+        for name, spec, shape in given:
             if len(shape) != spec.rank or 0 in shape:
                 raise InputError(f"the input '{name}' must be {spec}, but is {list(shape)}")
         try:
             dims = read(solve([spec.shape for spec in self.inputs.values()]), shapes)
-            wrong = [(name, spec, shape) for (name, spec), shape in pairs if concrete(spec.shape, dims) != shape]
+            wrong = [(name, spec, shape) for name, spec, shape in given if concrete(spec.shape, dims) != shape]
         except ZeroDivisionError:
-            dims, wrong = {}, [(name, spec, shape) for (name, spec), shape in pairs]
+            dims, wrong = {}, given
         values = ", ".join(f"{dim} = {value}" for dim, value in dims.items())
         for name, spec, shape in wrong:
             raise InputError(f"the input '{name}' must be {spec}, but is {list(shape)}" + (values and f" ({values})"))

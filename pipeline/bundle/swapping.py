@@ -24,7 +24,7 @@ def _target(name: Path) -> Path:
 
 
 def settle(folder: Path) -> None:
-    """Ends a swap on whichever side it is. It needs no free space."""
+    """Completes a swap that has switched to the new files, or else undoes it. It needs no free disk space."""
     work = folder / SWAP_FOLDER
     if not work.is_dir():
         return
@@ -39,7 +39,7 @@ def settle(folder: Path) -> None:
 
 
 def swap(folder: Path, old: Collection[str], new: Path) -> None:
-    """The files in the folder `new`, which is used up, take the place of those named in `old`."""
+    """Replaces the files of `folder` that `old` names with the files in the folder `new`, which is consumed."""
     work = folder / SWAP_FOLDER
 
     def point(path: Path, target: Path) -> None:

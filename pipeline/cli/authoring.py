@@ -1,7 +1,6 @@
 """The commands that help to write a config."""
 
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +15,7 @@ def init(
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path(),
 ) -> None:
     """Write a config for an ONNX model, named after it."""
-    from pipeline.stages import initialize
+    from pipeline.commands import initialize
 
     with reporting():
         path, remark = initialize.init(model, out)
@@ -26,12 +25,12 @@ def init(
 @app.command()
 def explain(config: Config, assignments: Set = None, as_json: Json = False) -> None:
     """List each op with its shape, precision and implementation, what was fused, and what nearly was."""
+    from pipeline.commands.explain import explain
     from pipeline.report.terminal import print_table
-    from pipeline.stages.explain import explain
 
     with reporting(as_json) as emit:
         tables = explain(config, overrides_of(assignments))
-        emit({"tables": [asdict(table) for table in tables]})
+        emit({"tables": tables})
         for table in tables:
             print_table(table)
 
@@ -39,7 +38,7 @@ def explain(config: Config, assignments: Set = None, as_json: Json = False) -> N
 @app.command("new-op")
 def new_op(name: str, out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path()) -> None:
     """Write a working custom op to start from: its kernel, declaration and reference."""
-    from pipeline.stages import scaffold
+    from pipeline.commands import scaffold
 
     with reporting():
         files = scaffold.new_op(name, out)

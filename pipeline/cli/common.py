@@ -1,4 +1,4 @@
-"""What every command shares: the app, the common options, and errors as exit codes."""
+"""Holds what every command shares: the app, the common options, and errors as exit codes."""
 
 import contextlib
 import json
@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from pipeline import __version__
-from pipeline.errors import ConfigError, PipelineError, needing_space
-from pipeline.report.progress import NoteHandler, logger
+from pipeline.base.errors import ConfigError, PipelineError, needing_space
+from pipeline.base.logging import NoteHandler, logger
 
 app = typer.Typer(
     help="One YAML file to a verified, profiled inference engine. A stage runs the stages before it.",
@@ -53,7 +53,12 @@ def _failure(error: PipelineError) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def reporting(as_json: bool = False) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yields the function that takes the result for `--json`. A failure is added to that, as `error`."""
+    """Prints a command's notes and errors, and sets its exit code.
+
+    It yields a function that adds keys to the object that `--json` prints. Their values may hold dataclasses.
+    A failure is added as `error`.
+    """
+    handlers, level = logger.handlers, logger.level
     logger.handlers = [NoteHandler()]
     logger.setLevel(logging.INFO)
     result: dict[str, Any] = {}
@@ -72,8 +77,13 @@ def reporting(as_json: bool = False) -> Iterator[Callable[[dict[str, Any]], None
         failure = error if isinstance(error, PipelineError) else PipelineError(error)
         print(f"error: {failure}", file=sys.stderr)
         result["error"] = _failure(failure)
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
     if as_json:
-        print(json.dumps(result, indent=1, allow_nan=False))
+        from pipeline.bundle.records import dump
+
+        print(json.dumps(dump(result), indent=1, allow_nan=False))
     if failure:
         raise typer.Exit(failure.exit_code)
 

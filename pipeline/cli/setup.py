@@ -1,24 +1,23 @@
-"""The commands for a first day: what the machine has, configs to start from, and completion in an editor."""
+"""The commands that set a user up: `doctor`, `examples` and `schema`."""
 
 import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pipeline.base.errors import MachineError
 from pipeline.cli.common import Json, app, reporting
-from pipeline.errors import MachineError
 
 
 @app.command()
 def doctor(as_json: Json = False) -> None:
     """Check the driver, GPU, nvcc and TensorRT, and say what to do about each."""
-    from pipeline.stages.doctor import examine
+    from pipeline.commands.doctor import examine
 
     with reporting(as_json) as emit:
         findings, backends = examine()
-        emit({"checks": list(map(asdict, findings)), "backends": {name: asdict(can) for name, can in backends.items()}})
+        emit({"checks": findings, "backends": backends})
         for finding in findings:
             print(f"{'ok' if finding.ok else 'no':4}{finding.name:18}{finding.found}")
             if finding.fix:
@@ -33,7 +32,7 @@ def doctor(as_json: Json = False) -> None:
 @app.command()
 def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where they go.")] = Path("configs")) -> None:
     """Copy the shipped configs into a folder. No file is overwritten."""
-    from pipeline.stages.examples import copy_examples
+    from pipeline.commands.examples import copy_examples
 
     with reporting():
         written = copy_examples(folder)
@@ -44,6 +43,6 @@ def examples(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where t
 @app.command()
 def schema() -> None:
     """Print the config's JSON Schema, for completion in an editor."""
-    from pipeline.stages.json_schema import schema_text
+    from pipeline.commands.json_schema import schema_text
 
     print(schema_text(), end="")

@@ -1,6 +1,6 @@
 """The commands that build a config, and run the result."""
 
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,27 +10,42 @@ import pipeline
 from pipeline.cli.common import Config, Input, Json, Out, Output, Set, app, overrides_of, reporting
 
 
-def _stage(goal: Any, config: Path, assignments: list[str] | None, out: Path | None, as_json: bool) -> None:
-    from pipeline.report.terminal import print_report
-    from pipeline.stages.flow import run
+def _add_stage(goal: Any, description: str) -> None:
+    @app.command(goal, help=description)
+    def stage(config: Config, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
+        from pipeline.bundle.records import dump
+        from pipeline.report.terminal import print_report
+        from pipeline.stages.flow import run
 
-    with reporting(as_json) as emit:
-        bundle = run(goal, config, overrides_of(assignments), out)
-        emit({"bundle": str(bundle.path), **bundle.report})
-        print_report(bundle)
+        with reporting(as_json) as emit:
+            bundle = run(goal, config, overrides_of(assignments), out)
+            emit({"bundle": str(bundle.path), **dump(bundle.report)})
+            print_report(bundle)
+
+
+def _evaluate(compute: Callable[[dict[str, Any]], dict[str, Any]], inputs: Path, output: Path) -> None:
+    from pipeline.base.arrays import check_replaceable, read_npz, write_npz
+
+    results = compute(read_npz(inputs))
+    check_replaceable(output, inputs, results)
+    write_npz(output, results)
 
 
 @app.command()
 def validate(config: Config, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
     """Check the config and every shape in it. Compiles nothing, and needs no GPU."""
     with reporting(as_json) as emit:
-        network = pipeline.validate(config, overrides_of(assignments)).network
+        validated = pipeline.validate(config, overrides_of(assignments))
+        network = validated.network
         print(f"{config} is valid: {len(network.nodes)} ops")
-        emit({"name": network.name, "ops": len(network.nodes)})
-        for side, specs in (("input", network.inputs), ("output", network.outputs)):
-            emit({f"{side}s": {name: spec.dump() for name, spec in specs.items()}})
+        outputs = network.signature.results
+        emit({"name": network.name, "ops": len(network.nodes), "inputs": network.inputs, "outputs": outputs})
+        for side, specs in (("input", network.inputs), ("output", outputs)):
             for name, spec in specs.items():
-                print(f"  {side} {name}: {spec.dtype} {spec}")
+                bound = f", at most {network.outputs[name]}" if name in network.trimmed else ""
+                print(f"  {side} {name}: {spec.dtype} {spec}{bound}")
+        for backend, reason in validated.unfit_backends().items():
+            print(f"the {backend} back end cannot build it: {reason}")
 
 
 @app.command("compile")
@@ -39,31 +54,13 @@ def compile_(config: Config, assignments: Set = None, out: Out = None, as_json: 
     with reporting(as_json) as emit:
         compiled = pipeline.compile(config, overrides_of(assignments))
         plugins = sorted(map(str, compiled.libraries.values()))
-        emit({"backend": compiled.backend, "architectures": compiled.target.architectures, "plugins": plugins})
+        emit({"backend": compiled.backend.name, "architectures": compiled.target.architectures, "plugins": plugins})
 
 
-@app.command()
-def build(config: Config, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
-    """Make the bundle, unverified."""
-    _stage("build", config, assignments, out, as_json)
-
-
-@app.command()
-def verify(config: Config, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
-    """Compare the engine with the float32 reference, at its min, opt and max shapes."""
-    _stage("verify", config, assignments, out, as_json)
-
-
-@app.command()
-def profile(config: Config, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
-    """Measure latency, throughput, memory and time per op. Needs a GPU."""
-    _stage("profile", config, assignments, out, as_json)
-
-
-@app.command()
-def engine(config: Config, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
-    """Run every stage that this machine can."""
-    _stage("engine", config, assignments, out, as_json)
+_add_stage("build", "Make the bundle, unverified.")
+_add_stage("verify", "Compare the engine with the float32 reference, at its min, opt and max shapes and between them.")
+_add_stage("profile", "Measure latency, throughput, memory and time per op. Needs a GPU.")
+_add_stage("engine", "Run every stage that this machine can.")
 
 
 @app.command()
@@ -75,16 +72,17 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Build in several precisions, and show latency, memory, size and error side by side."""
+    from pipeline.commands.comparison import compare_precisions
     from pipeline.report.tables import comparison_table
     from pipeline.report.terminal import print_table
-    from pipeline.stages.comparison import compare_precisions
 
     with reporting(as_json) as emit:
         reports = compare_precisions(config, precision.split(","), overrides_of(assignments), out)
-        emit({"reports": reports})
+        failures = {name: cause for name, cause in reports.items() if isinstance(cause, str)}
+        emit({"reports": reports | {name: {"failure": cause} for name, cause in failures.items()}})
         print_table(comparison_table(reports))
-        if failures := [f"{name}: {report['failure']}" for name, report in reports.items() if "failure" in report]:
-            raise pipeline.VerificationError("\n".join(failures))
+        if failures:
+            raise pipeline.VerificationError("\n".join(f"{name}: {cause}" for name, cause in failures.items()))
 
 
 @app.command()
@@ -103,7 +101,7 @@ def diff(
 
     with reporting(as_json) as emit:
         found = diff_builds(a, b, Allowance(max_latency, max_memory, max_error))
-        emit(asdict(found))
+        emit(vars(found))
         print(f"A: {a}\nB: {b}")
         for table in diff_tables(found):
             print_table(table)
@@ -117,17 +115,14 @@ def diff(
 @app.command()
 def reference(config: Config, inputs: Input, output: Output, assignments: Set = None) -> None:
     """Compute the outputs in float32, on the CPU."""
-    from pipeline.arrays import read_npz, write_npz
-
     with reporting():
-        write_npz(output, pipeline.reference(config, read_npz(inputs), overrides_of(assignments)))
+        _evaluate(lambda arrays: pipeline.reference(config, arrays, overrides_of(assignments)), inputs, output)
 
 
 @app.command()
 def run(bundle: Annotated[Path, typer.Argument(help="The bundle's folder.")], inputs: Input, output: Output) -> None:
     """Run a built bundle on the GPU."""
-    from pipeline.arrays import read_npz, write_npz
-    from pipeline.stages.evaluate import run_bundle
+    from pipeline.commands.evaluate import run_bundle
 
     with reporting():
-        write_npz(output, run_bundle(bundle, read_npz(inputs)))
+        _evaluate(lambda arrays: run_bundle(bundle, arrays), inputs, output)

@@ -1,4 +1,4 @@
-"""`doctor`: what the machine has, found as a build would find it, and what to do about what it lacks."""
+"""`doctor`: looks for each tool in the way that a build does, and says how to get those that are missing."""
 
 import os
 import shutil
@@ -11,14 +11,14 @@ from typing import get_args
 from cuda.bindings import driver as cu
 
 from pipeline import __version__
-from pipeline.backends.selection import cannot_build, cannot_run
+from pipeline.backends.selection import BACKENDS
+from pipeline.base.errors import MachineError
+from pipeline.base.files import cache_dir
+from pipeline.base.targets import DEFAULT_TARGET
 from pipeline.compiler.adapter import find_headers
-from pipeline.compiler.toolchain import Target, find_toolchain, flags
+from pipeline.compiler.toolchain import find_toolchain, flags
 from pipeline.compiler.units import Unit
 from pipeline.config.schema import Architecture
-from pipeline.errors import MachineError
-from pipeline.files import cache_dir
-from pipeline.graph.lowering import IMPLEMENTATIONS
 from pipeline.runtime import editions
 from pipeline.runtime.gpu import Gpu, find_gpu, ok
 
@@ -46,7 +46,7 @@ class Ability:
 
 
 def _probed(name: str, probe: Callable[[], str]) -> Finding:
-    """A probe raises what a build would, which ends with the fix."""
+    """Runs a probe. If it fails, the first sentence of its error is the finding, and the rest is the fix."""
     try:
         return Finding(name, True, probe())
     except MachineError as error:
@@ -82,7 +82,7 @@ def _nvcc() -> str:
 
 
 def _library(name: str) -> str:
-    flags(Unit(name, Path(), "", (name,)), Target((90,)))
+    flags(Unit(name, Path(), "", (name,)), DEFAULT_TARGET)
     return "headers found"
 
 
@@ -115,7 +115,7 @@ def _cache() -> str:
 
 
 def examine() -> tuple[list[Finding], dict[str, Ability]]:
-    """Each part of the machine, and what each back end can do with them."""
+    """Returns a finding for each part of the machine, and what each back end can do with them."""
     gpu = find_gpu()
     probes: dict[str, Callable[[], str]] = {
         "trt-pipeline": lambda: f"{__version__}, on Python {sys.version.split()[0]}",
@@ -130,11 +130,10 @@ def examine() -> tuple[list[Finding], dict[str, Ability]]:
         "cache": _cache,
     }
     findings = {name: _probed(name, probe) for name, probe in probes.items()}
-    needs = {"tensorrt": ["TensorRT"], "tensorrt-rtx": ["TensorRT-RTX"], "cuda": ["nvcc", "cuBLASLt", "CUTLASS"]}
     backends = {}
-    for backend in IMPLEMENTATIONS:
-        lacking = [name for name in needs[backend] if not findings[name].ok]
-        unbuildable = f"it needs {' and '.join(lacking)}" if lacking else cannot_build(backend, gpu)
-        reason = unbuildable or cannot_run(backend, gpu)
-        backends[backend] = Ability(not unbuildable, not reason, reason)
+    for name, backend in BACKENDS.items():
+        lacking = [check for check in backend.requires if not findings[check].ok]
+        unbuildable = f"it needs {' and '.join(lacking)}" if lacking else backend.cannot_build(gpu)
+        reason = unbuildable or backend.cannot_run(gpu)
+        backends[name] = Ability(not unbuildable, not reason, reason)
     return list(findings.values()), backends

@@ -6,27 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.dtypes import numpy_dtype, widened
-from pipeline.errors import InputError
-from pipeline.runtime.bundle import Bundle
+from pipeline.base.dtypes import numpy_dtype, widened
+from pipeline.base.errors import InputError
+from pipeline.bundle.bundle import Bundle
 from pipeline.runtime.engine import load
-from pipeline.runtime.signature import Signature
 
 
 def reference(
     config: str | Path, inputs: Mapping[str, np.ndarray], overrides: Mapping[str, Any] | None = None
 ) -> dict[str, np.ndarray]:
-    """The float32 reference, on the CPU. Floating inputs may be of any floating type."""
-    from pipeline.checks.reference import reference_of
-    from pipeline.graph.precision import float32_reference
-    from pipeline.stages.build import signature_of
+    """Computes the float32 reference, on the CPU. Floating inputs may be of any floating type."""
+    from pipeline.accuracy.reference import reference_of
+    from pipeline.passes.precision import float32_reference
     from pipeline.stages.validate import validate
 
     network = float32_reference(validate(config, overrides).network)
     for node in network.nodes:
         if not node.op.has_reference:
             raise InputError(f"op {node.name} has no reference; add one to the declaration of {node.op.op}")
-    signature = signature_of(network)
+    signature = network.signature
     signature.check_names(inputs)
     arrays = {name: np.asarray(inputs[name]) for name in network.inputs}
     arrays = {name: array.astype("float32") if array.dtype == "float64" else array for name, array in arrays.items()}
@@ -37,8 +35,8 @@ def reference(
 
 
 def run_bundle(path: Path, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The inputs come from an .npz file, which has no bfloat16, so float32 stands in for it."""
-    signature = Signature.load(Bundle.open(path).manifest)
+    """Runs a bundle on the GPU. A bfloat16 input may be given as float32, as an .npz file has no bfloat16."""
+    signature = Bundle.open(path).manifest
     signature.check_names(inputs)
     arrays = {}
     for name, spec in signature.inputs.items():

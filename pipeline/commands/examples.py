@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from pipeline.errors import InputError
-from pipeline.files import shipped, write_atomically
+from pipeline.base.errors import InputError
+from pipeline.base.files import shipped, write_atomically
 
 
 def copy_examples(folder: Path) -> list[Path]:
-    """Returns the files that it wrote. One that is already there as shipped is left, and any other is an error."""
+    """Copies the configs and returns the new files. An existing file is an error, unless it is identical."""
     source = shipped("configs")
     files = [path for path in sorted(source.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
     contents = {folder / path.relative_to(source): path.read_bytes() for path in files}

@@ -1,16 +1,20 @@
-"""`explain`: how each op will run, and why. It compiles nothing."""
+"""`explain`: shows how each op will run, and why. It compiles nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pipeline.backends.backend import Backend
+from pipeline.backends.selection import BACKENDS, refusals, with_possible_impls
+from pipeline.base.errors import MachineError
 from pipeline.config.schema import EIGHT_BIT
-from pipeline.graph.lowering import IMPLEMENTATIONS, lower
-from pipeline.graph.near_fusions import near_fusions
-from pipeline.graph.network import Network, Node
+from pipeline.ir.network import Network, Node
+from pipeline.passes.lowering import Capabilities, lower, with_runnable_precisions
 from pipeline.report.tables import Table
+from pipeline.runtime.gpu import find_gpu
 from pipeline.stages.compile import choose_backend, lowered_for, target_for
-from pipeline.stages.validate import validate
+from pipeline.stages.validate import Validated, validate
 
 
 def _why_precision(node: Node, asked: str) -> str:
@@ -21,13 +25,15 @@ def _why_precision(node: Node, asked: str) -> str:
     return "" if node.precision == asked else f"it has no {asked} form"
 
 
-def _why_impl(network: Network, node: Node, impl: str, backend: str) -> str:
-    if not node.op.kernel(network.site(node)):
+def _why_impl(network: Network, node: Node, impl: str, backend: Backend) -> str:
+    if not network.has_kernel(node):
         return f"it has no {node.precision + ' ' if node.op.eight_bit else ''}kernel"
     if not node.op.has_native:
         return "it has only a kernel"
-    if len(IMPLEMENTATIONS[backend]) == 1:
-        return f"{backend} runs only {'plugins' if impl == 'plugin' else 'native layers'}"
+    if len(backend.capabilities.implementations) == 1:
+        return f"{backend.name} runs only {'plugins' if impl == 'plugin' else 'native layers'}"
+    if limit := backend.cannot_be_native(network, node) if impl == "plugin" else backend.cannot_plug_in(network, node):
+        return limit.partition(";")[0]
     if node.impl != "auto":
         return "impl set for this op" if "impl" in node.pinned else f"the model's impl is {node.impl}"
     if impl == "native":
@@ -35,40 +41,64 @@ def _why_impl(network: Network, node: Node, impl: str, backend: str) -> str:
     return "auto prefers the kernel" if node.op.beats_native else "in 8 bits the kernel needs no calibration"
 
 
-def _ops(source: Network, lowered: Network, asked: str, backend: str) -> Iterator[list[str]]:
+def _ops(
+    source: Network, lowered: Network, asked: str, backend: Backend, refused: Mapping[str, str]
+) -> Iterator[list[str]]:
     hosts = {name: node for node in lowered.nodes for name in node.covers}
     for node in source.nodes:
-        impl, results = hosts[node.name].impl, [source.tensors[name] for name in node.outputs]
-        floating = any(spec.floating for spec in (*results, *source.site(node).operands.values()))
+        impl, results = "none" if node.name in refused else hosts[node.name].impl, [t.spec for t in node.outputs]
         reasons = [
-            f"made from {len(node.sources)} nodes" * (len(node.sources) > 1),
-            _why_precision(node, asked) * floating,
-            _why_impl(source, node, impl, backend),
+            f"made from {len(node.sources)} nodes" if len(node.sources) > 1 else "",
+            _why_precision(node, asked) if node.floating else "",
+            refused.get(node.name) or _why_impl(source, node, impl, backend),
         ]
-        precision = node.precision if floating or node.op.eight_bit else results[0].dtype
+        precision = node.shown_precision
         yield [node.name, node.op.op, ", ".join(map(str, results)), precision, impl, "; ".join(filter(None, reasons))]
 
 
+def _backend(validated: Validated) -> Backend:
+    """Returns the config's back end, which need not be installed. If `auto` finds none, returns the nearest fit."""
+    if named := BACKENDS.get(validated.config.settings.backend):
+        return named
+    try:
+        return choose_backend(validated)
+    except MachineError:
+        gpu = find_gpu()
+        return min(BACKENDS.values(), key=lambda b: (bool(b.cannot_build(gpu)), len(refusals(validated.network, b))))
+
+
+def _lowered_around(validated: Validated, backend: Backend, refused: Collection[str]) -> Network:
+    """Lowers the network as the back end would if it could also run the refused ops, in whatever form they have."""
+    network, offered = with_possible_impls(validated.network, backend), backend.capabilities.implementations
+    nodes = [
+        replace(node, impl=offered[0]) if len(offered) == 1 and node.name not in refused else node
+        for node in with_runnable_precisions(network, backend.capabilities).nodes
+    ]
+    settings = validated.config.settings
+    able = Capabilities(tuple(dict.fromkeys([*offered, *Capabilities().implementations])))
+    return lower(replace(network, nodes=nodes), able, target_for(settings), settings.builder.fuse)
+
+
 def explain(config: str | Path, overrides: Mapping[str, Any] | None = None) -> list[Table]:
-    """The ops, then the fusions and the near matches if there are any."""
-    validated = validate(config, overrides)
-    source, settings = validated.network, validated.config.settings
-    # One that is named need not be installed here.
-    backend = choose_backend(validated) if settings.backend == "auto" else settings.backend
-    lowered, kinds = lowered_for(validated, backend), {node.name: node.op.op for node in source.nodes}
-    ops = list(_ops(source, lowered, settings.precision, backend))
+    """Returns a table of the ops, then those of the fusions, the near matches and the refused ops if there are any."""
+    validated = validate(config, overrides, any_backend=True)
+    backend = _backend(validated)
+    source = with_runnable_precisions(validated.network, backend.capabilities)
+    refused = {node.name: reason for node, reason in refusals(validated.network, backend)}
+    lowered = _lowered_around(validated, backend, refused) if refused else lowered_for(validated, backend)
+    kinds = {node.name: node.op.op for node in source.nodes}
+    ops = list(_ops(source, lowered, validated.config.settings.precision, backend, refused))
     place = {name: index for index, name in enumerate(kinds)}
     fused = [
         [node.name, node.kind, " + ".join(kinds[name] for name in sorted(node.covers, key=place.__getitem__))]
         for node in lowered.nodes
         if len(node.covers) > 1
     ]
-    missed = [*(source.origin.near_misses if source.origin else ())]
-    if settings.builder.fuse and "plugin" in IMPLEMENTATIONS[backend]:
-        missed += near_fusions(lower(source, backend, fusion=False), target_for(settings).hopper)
+    missed = lowered.near_matches
     tables = [
-        Table(f"Ops on {backend}", ["op", "type", "shape", "precision", "impl", "why"], ops, 6),
+        Table(f"Ops on {backend.name}", ["op", "type", "shape", "precision", "impl", "why"], ops, 6),
         Table("Fused", ["op", "kernel", "of"], fused, 3),
         Table("Near matches", ["at", "pattern", "why not"], [[m.at, m.pattern, m.reason] for m in missed], 3),
+        Table(f"Ops that {backend.name} cannot build", ["op", "why not"], list(map(list, refused.items())), 2),
     ]
     return [table for table in tables if table.rows]

@@ -4,17 +4,18 @@ It is for editors, so it takes all that a config may hold, such as `$(expression
 `extends` completes. `validate` is the stricter.
 """
 
+import ast
 import inspect
+import itertools
 import json
 import re
 from typing import Any
 
-from pydantic import Field
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from pipeline.config.custom import Declaration
 from pipeline.config.schema import Block, BlockEntry, Input, Names, OpEntry, Output, Settings
-from pipeline.ops import OPS
+from pipeline.ops import built_in_ops
 
 Schema = dict[str, Any]
 
@@ -24,11 +25,27 @@ class Config(Names, Settings):
 
     extends: str | None = None
     """A config to start from. Mappings merge key by key; lists and scalars are replaced."""
-    inputs: dict[str, Input] = Field({}, description="The network's inputs, by name.")
-    blocks: dict[str, Block] = Field({}, description="Lists of ops to use more than once.")
-    custom_ops: dict[str, Declaration] = Field({}, description="Your own kernels.")
-    ops: list[Any] = Field([], description="The network: ops, and uses of blocks.")
-    outputs: list[Output] = Field([], description="The tensors that the engine returns.")
+    inputs: dict[str, Input] = {}
+    """The network's inputs, by name."""
+    blocks: dict[str, Block] = {}
+    """Lists of ops to use more than once."""
+    custom_ops: dict[str, Declaration] = {}
+    """Your own kernels."""
+    ops: list[Any] = []
+    """The network: ops, and uses of blocks."""
+    outputs: list[Output] = []
+    """The tensors that the engine returns."""
+
+
+def field_docs(model: type) -> dict[str, str]:
+    """Returns the docstrings under a model's fields. pydantic can read them at import, but that slows every command."""
+    docs = {}
+    for owner in (owner for owner in reversed(model.__mro__) if owner.__module__.startswith("pipeline.")):
+        for pair in itertools.pairwise(ast.iter_child_nodes(ast.parse(inspect.getsource(owner)).body[0])):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docs[name] = inspect.cleandoc(text)
+    return docs
 
 
 def _ref(name: str) -> Schema:
@@ -50,8 +67,14 @@ class _Lenient(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def model_schema(self, schema: Any) -> Schema:
+        found, docs = super().model_schema(schema), field_docs(schema["cls"])
+        for name in docs.keys() & found.get("properties", {}).keys():
+            found["properties"][name]["description"] = docs[name]
+        return found
+
     def default_schema(self, schema: Any) -> Schema:
-        """Only plain defaults are shown."""
+        """Shows a default only if it is a scalar."""
         plain = isinstance(schema.get("default"), bool | int | float | str)
         return super().default_schema(schema) if plain else self.generate_inner(schema["schema"])
 
@@ -59,12 +82,12 @@ class _Lenient(GenerateJsonSchema):
         return super().str_schema(schema) | {"type": ["string", "number"]}
 
     def tuple_schema(self, schema: Any) -> Schema:
-        """Draft 7, which editors read, has no `prefixItems`. Our tuples' items are all alike."""
+        """Replaces `prefixItems`, which editors' draft 7 lacks, with `items`. A tuple's items here share one type."""
         found = super().tuple_schema(schema)
         return found | {"items": found.pop("prefixItems")[0]} if "prefixItems" in found else found
 
     def function_before_schema(self, schema: Any) -> Schema:
-        """A validator that runs first is there to take a shorter way of writing the value."""
+        """Adds the shorthand that a `before` validator accepts, such as one item in place of a list."""
         found = super().function_before_schema(schema)
         if spellings := getattr(schema["function"]["function"], "spellings", None):
             pattern = {"type": "string", "pattern": f"^({'|'.join(map(_any_case, spellings))})$"}
@@ -106,11 +129,11 @@ def _loosen(schema: Any, partial: bool) -> None:
 
 
 def _op_entry(entry: Schema) -> Schema:
-    """The built-in ops by name, each with its own attributes and weights. Other names are ONNX's or custom."""
-    named = [{"const": name, "description": inspect.getdoc(op)} for name, op in OPS.items()]
+    """Describes each built-in op by name, with its attributes and weights. Other names are ONNX's or custom."""
+    named = [{"const": name, "description": inspect.getdoc(op)} for name, op in built_in_ops().items()]
     entry["properties"]["op"] = _either(*named, {"type": "string"})
     cases = []
-    for name, op in OPS.items():
+    for name, op in built_in_ops().items():
         slots = {"properties": {slot: {"type": "string"} for slot in op.weights}, "additionalProperties": False}
         properties = {"attrs": _either(_ref(op.__name__), {"type": "null"}, _ref("expression")), "weights": slots}
         cases.append(
@@ -120,7 +143,7 @@ def _op_entry(entry: Schema) -> Schema:
 
 
 def config_schema() -> Schema:
-    whole: list[Any] = [OpEntry, BlockEntry, *OPS.values()]
+    whole: list[Any] = [OpEntry, BlockEntry, *built_in_ops().values()]
     _, found = models_json_schema(
         [(model, "validation") for model in (*whole, Config)],
         ref_template="#/definitions/{model}",
@@ -143,7 +166,7 @@ def config_schema() -> Schema:
 
 
 def schema_text() -> str:
-    """One line for each definition."""
+    """Returns the schema, with one line for each definition."""
     schema = config_schema()
     lines = [f" {json.dumps(name)}: {json.dumps(one)}" for name, one in schema.pop("definitions").items()]
     return f'{json.dumps(schema)[:-1]}, "definitions": {{\n' + ",\n".join(lines) + "\n}}\n"

@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
+from pipeline.base.errors import InputError
 from pipeline.config.fields import identifier
-from pipeline.errors import InputError
-from pipeline.ops import OPS
+from pipeline.ops import built_in_ops
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
 
 
 def new_op(name: str, folder: Path) -> list[Path]:
-    """Returns the files, the config first."""
+    """Writes the op's config, kernel and reference, and returns their paths in that order."""
     try:
         identifier(name)
     except ValueError as error:
         raise InputError(str(error)) from None
-    if name in OPS:
+    if name in built_in_ops():
         raise InputError(f"'{name}' is a built-in op; choose another name")
     files = {folder / f"{name}{suffix}": TEMPLATES / f"op{suffix}.in" for suffix in (".yaml", ".cu", ".py")}
     if taken := [path for path in files if path.exists()]:

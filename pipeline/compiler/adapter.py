@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline.base.errors import MachineError
+from pipeline.base.files import digest
 from pipeline.compiler.cache import LibraryCache
 from pipeline.compiler.toolchain import find_toolchain, run_nvcc
 from pipeline.compiler.units import PLUGIN_SRC
-from pipeline.errors import MachineError
-from pipeline.files import digest
 
 SOURCE = PLUGIN_SRC / "tensorrt" / "adapter.cpp"
 OLDEST = (10, 13)
@@ -39,11 +39,11 @@ _FLAGS = [
 class Headers:
     folder: Path
     version: tuple[int, ...]
-    """Major and minor."""
+    """The major and minor version numbers."""
 
 
 def find_headers(tensorrt: str | None = None) -> Headers | str:
-    """Those under $TENSORRT_ROOT if it is set, or else the system's; or why there are none, and what to do.
+    """Returns the headers under $TENSORRT_ROOT if it is set, or else the system's; or why there are none.
 
     `tensorrt` is the version that they must suit. Its interfaces change only with the major version.
     """
@@ -64,7 +64,7 @@ def find_headers(tensorrt: str | None = None) -> Headers | str:
 
 
 def compile_adapter(headers: Headers | str) -> Path:
-    """The library, in the cache. `headers` is what `find_headers` gave."""
+    """Returns the adapter's path in the cache, compiling it if needed. `headers` is what `find_headers` returned."""
     if isinstance(headers, str):
         raise MachineError(f"cannot compile the C++ adapter: {headers}")
     toolchain = find_toolchain()

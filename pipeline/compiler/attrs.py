@@ -1,12 +1,13 @@
 """Lays a kernel's attributes out as a C++ struct, and as the bytes that fill it. Values never enter the source."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pipeline.dims import Dim, Size
-from pipeline.ops.base import Kernel, Typed
+from pipeline.base.dims import Dim, Size
+from pipeline.ir.kernel import Kernel, Typed
 
 WORKSPACE = "workspace_bytes"
 _SCALARS = {"bool": ("bool", "?"), "int": ("int32_t", "<i4"), "int64": ("int64_t", "<i8"), "float": ("float", "<f4")}
@@ -16,7 +17,7 @@ _SCALARS = {"bool": ("bool", "?"), "int": ("int32_t", "<i4"), "int64": ("int64_t
 class Layout:
     declaration: str
     content: bytes
-    patches: list[tuple[int, Size]]
+    patches: Sequence[tuple[int, Size]]
     """The offsets of int64 fields that are filled in at launch."""
 
 
@@ -27,12 +28,12 @@ def _kind(value: Any) -> str:
 
 
 def _capacity(needed: int, least: int) -> int:
-    """A power of two, so that most values share one library."""
+    """Rounds a length up to a power of two, so that most values share one library."""
     return max(least, 1 << (needed - 1).bit_length())
 
 
 def _field(kind: str, values: list[Any]) -> tuple[str, Any, list[Any]]:
-    """The C++ type and NumPy type that hold any of `values`, and the values as NumPy takes them."""
+    """Returns the C++ and NumPy types that hold any of `values`, and the values as NumPy takes them."""
     if kind.endswith("[]"):
         cpp, dtype, items = _field(kind[:-2], list(values[0]))
         size = _capacity(len(items), 8)
@@ -58,6 +59,5 @@ def lay_out(kernel: Kernel) -> Layout:
     patches = [(offsets[name][1], attr.value) for name, attr in typed.items() if isinstance(attr.value, Dim)]
     content = bytes(record.reshape(1).view(np.uint8)) if fields else b"\0"
     members = "".join(f"  {cpp} {name};\n" for name, (cpp, _, _) in fields.items())
-    return Layout(
-        f"struct Attrs {{\n{members}}};\nstatic_assert(sizeof(Attrs) == {len(content)});", content, list(patches)
-    )
+    declaration = f"struct Attrs {{\n{members}}};\nstatic_assert(sizeof(Attrs) == {len(content)});"
+    return Layout(declaration, content, patches)

@@ -13,40 +13,39 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from pipeline.base.files import cache_dir, digest, file_digest, write_json
+from pipeline.base.targets import Target
 from pipeline.compiler.scratch import scratch_folder
-from pipeline.compiler.toolchain import Target, Toolchain, compile_unit, flags
+from pipeline.compiler.toolchain import Toolchain, compile_unit, flags
 from pipeline.compiler.units import PLUGIN_SRC, Unit
-from pipeline.files import cache_dir, digest, file_digest, write_json
 
 
 @dataclass(frozen=True)
 class Library:
     path: Path
-    """Its name holds a digest of its content."""
+    """The library's file, whose name holds a digest of its content."""
     cached: bool
 
 
 class LibraryCache:
     def __init__(self) -> None:
         self.folder = cache_dir("plugins")
-        self._digests: dict[str, str] = {}
-
-    def _digest(self, path: str) -> str:
-        if path not in self._digests:
-            self._digests[path] = file_digest(Path(path))
-        return self._digests[path]
+        self._digest = functools.cache(file_digest)
 
     def _lookup(self, record: Path) -> Path | None:
         try:
             entry = json.loads(record.read_bytes())
             library = self.folder / entry["library"]
-            current = all(self._digest(path) == value for path, value in entry["inputs"].items())
+            current = all(self._digest(Path(path)) == value for path, value in entry["inputs"].items())
             return library if current and file_digest(library) == entry["digest"] else None
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return None  # missing or damaged, so it is built again
 
     def fetch(self, key: str, label: str, build: Callable[[Path], tuple[Path, list[Path]]]) -> Library:
-        """`build` gets an empty folder, and returns the library and the files that it was made from."""
+        """Returns the library for `key`, and builds it if the cache has no valid entry.
+
+        `build` gets an empty folder, and returns the library and the files that it was made from.
+        """
         record = self.folder / f"{key}.json"
         with FileLock(self.folder / f"{key}.lock"):
             if library := self._lookup(record):
@@ -73,6 +72,6 @@ class PluginCache(LibraryCache):
 
     def get(self, unit: Unit) -> Library:
         options = flags(unit, self.target)
-        source = str(unit.source.resolve())
-        key = digest(source, self._digest(source), unit.preamble, options, self.toolchain, PLUGIN_SRC)
+        source = unit.source.resolve()
+        key = digest(str(source), self._digest(source), unit.preamble, options, self.toolchain, PLUGIN_SRC)
         return self.fetch(key, unit.label, functools.partial(compile_unit, self.toolchain, unit, options))

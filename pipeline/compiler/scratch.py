@@ -1,4 +1,4 @@
-"""Folders to work in, which do not pile up when their processes are killed."""
+"""Provides temporary folders, and removes those that killed processes left behind."""
 
 import contextlib
 import shutil
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline.files import cache_dir
+from pipeline.base.files import cache_dir
 
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """An empty folder in the cache. Its process holds a lock in it, so one whose lock is free was left behind."""
+    """Yields an empty folder in the cache. Its process holds a lock in it, so one whose lock is free was abandoned."""
     parent = cache_dir("scratch")
     with contextlib.ExitStack() as stack:
         with FileLock(parent / "lock"):

@@ -13,24 +13,15 @@ from pathlib import Path
 
 from cuda import pathfinder
 
+from pipeline.base.errors import InputError, MachineError, PipelineError
+from pipeline.base.targets import Target
 from pipeline.compiler.units import PLUGIN_SRC, Unit
-from pipeline.errors import InputError, MachineError, PipelineError
 
 INSTALL = "pip install 'cuda-toolkit[nvcc,cccl]==13.0.*'"
 LEAST_FREE_BYTES = 32 << 20
-"""With less than this left on the disk, a failed compile is put down to that."""
+"""If a compile fails with less than this free, the error blames the full disk."""
 _FLAGS = ["-std=c++17", "-O3", "-shared", "-lineinfo", "--expt-relaxed-constexpr", "-diag-suppress=128,177"]
 _HOST_FLAGS = ["-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--exclude-libs=ALL"]
-
-
-@dataclass(frozen=True)
-class Target:
-    architectures: tuple[int, ...]
-    portable: bool = False
-
-    @property
-    def hopper(self) -> bool:
-        return 90 in self.architectures and not self.portable
 
 
 @dataclass(frozen=True)
@@ -49,12 +40,11 @@ def _version(*command: str) -> str:
 
 @functools.cache
 def find_toolchain() -> Toolchain:
-    """$NVCC if it is set; or else the first CUDA 13 nvcc on the PATH, in NVIDIA's wheels or in $CUDA_HOME."""
+    """Returns $NVCC if it is set; or else the first CUDA 13 nvcc on the PATH, in NVIDIA's wheels or in $CUDA_HOME."""
     chosen = os.environ.get("NVCC")
+    candidates = [chosen] if chosen else [shutil.which("nvcc"), pathfinder.find_nvidia_binary_utility("nvcc")]
     seen = []
-    for nvcc in filter(
-        None, [chosen] if chosen else [shutil.which("nvcc"), pathfinder.find_nvidia_binary_utility("nvcc")]
-    ):
+    for nvcc in filter(None, candidates):
         release = re.search(r"\bV(\d+\.\d+\.\d+)", _version(nvcc))
         if release and release[1].startswith("13."):
             if not (host := _version(os.environ.get("NVCC_CCBIN", "g++"))):
@@ -80,21 +70,21 @@ def _library_flags(library: str) -> list[str]:
 
 
 def flags(unit: Unit, target: Target) -> list[str]:
-    hopper = "cutlass" in unit.libraries and target.hopper
-    names = [f"{number}a" if hopper and number == 90 else str(number) for number in target.architectures]
-    libraries = [library for library in unit.libraries if hopper or library != "cutlass"]
+    wgmma = "cutlass" in unit.libraries and target.wgmma
+    names = [f"{number}a" if wgmma and number == 90 else str(number) for number in target.architectures]
+    libraries = [library for library in unit.libraries if wgmma or library != "cutlass"]
     return [
         *_FLAGS,
         *_HOST_FLAGS,
         "-DNDEBUG",
-        f"-DPIPELINE_HOPPER={int(hopper)}",
+        f"-DPIPELINE_HOPPER={int(wgmma)}",
         *(f"-gencode=arch=compute_{name},code=sm_{name}" for name in names),
         *(flag for library in libraries for flag in _library_flags(library)),
     ]
 
 
 def compile_unit(toolchain: Toolchain, unit: Unit, options: list[str], folder: Path) -> tuple[Path, list[Path]]:
-    """`run_nvcc` for a kernel."""
+    """Compiles a kernel between the plugin headers, and returns what `run_nvcc` does."""
     parts = [
         '#include "common/plugin.cuh"',
         unit.preamble,

@@ -1,14 +1,14 @@
-"""The source that nvcc gets for a kernel. Ops that need the same source share one library."""
+"""Generates the source that nvcc gets for a kernel. Ops that need the same source share one library."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline.base.files import shipped
 from pipeline.compiler.attrs import WORKSPACE, lay_out
-from pipeline.ops.base import Kernel
+from pipeline.ir.kernel import Kernel
+from pipeline.ir.network import Network
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds the kernel sources inside the package; a checkout, beside it.
-PLUGIN_SRC = _PACKAGE / "plugin_src" if (_PACKAGE / "plugin_src").is_dir() else _PACKAGE.parent / "plugin_src"
+PLUGIN_SRC = shipped("plugin_src")
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,24 @@ def _constant(name: str, value: bool | int | str) -> str:
 
 def unit_of(kernel: Kernel) -> Unit:
     lines = [_constant(name, value) for name, value in kernel.constants.items()]
-    members = "".join(f" const Tensor& {name} = {tensor};" for name, tensor in kernel.members.items())
+    members = "".join(
+        f" const Tensor& {name} = {side}[{index}];"
+        for side, names in (("inputs", kernel.operands), ("outputs", kernel.results))
+        for index, name in enumerate(names)
+    )
     lines += [
         lay_out(kernel).declaration,
         f"struct Call : CallOf<Attrs> {{ using CallOf::CallOf;{members} }};",
-        "#define PIPELINE_ALIASES "
-        + ", ".join(f"{{{output}, {operand}}}" for output, operand in kernel.aliases.items()),
+        "#define PIPELINE_ALIASES " + ", ".join(f"{{{output}, {operand}}}" for output, operand in kernel.alias_indices),
     ]
     if kernel.workspace is not None:
         lines.append(f"size_t workspace_size(const Call& call) {{ return call.attrs.{WORKSPACE}; }}")
-    preamble = "\n".join(lines)
+    preamble = "\n".join([*lines, kernel.code])
     if isinstance(kernel.source, Path):
         return Unit("custom", kernel.source, preamble, kernel.libraries)
-    return Unit(kernel.source, PLUGIN_SRC / kernel.source / "kernel.cu", preamble, kernel.libraries)
+    return Unit(kernel.source, PLUGIN_SRC / "ops" / kernel.source / "kernel.cu", preamble, kernel.libraries)
+
+
+def units_of(network: Network) -> list[Unit]:
+    """Returns the distinct units that a lowered network's kernels need, in order of first use."""
+    return list(dict.fromkeys(unit_of(node.kernel) for node in network.nodes if node.kernel))

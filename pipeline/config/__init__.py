@@ -1,1 +1,1 @@
-"""YAML to frozen, typed models. Every mistake carries its file, line and key."""
+"""Turns YAML into frozen, typed models. Every mistake carries its file, line and key."""

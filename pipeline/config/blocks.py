@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.base.errors import ConfigError, Problem, Where, suggest
 from pipeline.config.fields import parse
 from pipeline.config.schema import Block, BlockEntry, Choice, Entry, OpEntry
 from pipeline.config.templates import Filler, layered, unquoted
-from pipeline.config.tree import Map, Seq, locate, uncollected
-from pipeline.errors import ConfigError, Problem, Where, suggest
+from pipeline.config.tree import Map, Seq, gc_paused, locate
 
 MAX_OPS = 50_000
 MAX_NESTING = 16
@@ -17,17 +17,20 @@ MAX_NESTING = 16
 
 @dataclass(frozen=True)
 class FlatOp:
+    """One op after expansion, with the full names of itself and its tensors."""
+
     name: str
     entry: OpEntry
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     inherited: Choice
-    """From the blocks around it."""
+    """The precision and implementation that the enclosing blocks set."""
     scope: Mapping[str, Any]
     tree: Map
     where: Where
 
     def at(self, *path: Any) -> Where:
+        """Returns the place in the config of the key at `path` inside this op's entry."""
         return locate(self.tree, path, self.where)
 
 
@@ -41,13 +44,16 @@ class _Frame:
     choice: Choice = field(default_factory=Choice)
     blocks: tuple[str, ...] = ()
     copies: int = 1
-    """How many uses it stands for. Where repeats are alike, the first stands for all of them, and the rest for none."""
+    """The number of uses that it counts as against MAX_OPS. The first of identical repeats counts for all of them."""
 
     def tensors(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Returns the full names of tensors that are named inside this frame."""
         return tuple(self.arguments.get(name, self.prefix + name) for name in names)
 
 
 class Expander:
+    """Expands a config's entries into `ops`, and adds their mistakes to the filler's problems."""
+
     def __init__(
         self, blocks: Mapping[str, tuple[Block, Map] | None], scope: Mapping[str, Any], filler: Filler
     ) -> None:
@@ -56,20 +62,20 @@ class Expander:
         self.aliases: dict[str, tuple[str, Where]] = {}
         """Other names for tensors: the results of blocks and of skipped entries."""
         self.broken: set[str] = set()
-        """Results of entries that have a mistake. Their users are not blamed as well."""
+        """The results of entries that have a mistake. Ops that read them report no further error."""
         self.entries = 0
-        self._foreseen = 0
-        """Entries so far and known to come, so that too many are refused before they are made."""
+        self._projected = 0
+        """The number of entries expanded or known to follow, so that too many are refused before they are built."""
 
-    @uncollected()
+    @gc_paused()
     def expand(self, entries: Seq, inputs: Sequence[str]) -> None:
         self._entries(entries, _Frame(self.scope), tuple(inputs))
 
     def _entries(self, entries: Seq, frame: _Frame, previous: tuple[str, ...]) -> tuple[str, ...]:
         self.entries += len(entries)
-        self._foreseen += len(entries) * frame.copies
+        self._projected += len(entries) * frame.copies
         for index, tree in enumerate(entries):
-            self._check_room(max(self.entries, self._foreseen), entries.places[index])
+            self._check_room(max(self.entries, self._projected), entries.places[index])
             previous = self._entry(tree, entries.places[index], frame, previous)
         return previous
 
@@ -80,17 +86,15 @@ class Expander:
     def _entry(self, tree: Any, where: Where, frame: _Frame, previous: tuple[str, ...]) -> tuple[str, ...]:
         is_block = isinstance(tree, Map) and "block" in tree
         head = tree
-        if is_block:  # its params are filled once per repeat
-            head = Map()
-            for key in tree.keys() - {"params"} if isinstance(tree.get("params"), Map) else tree:
-                head.put(key, tree[key], tree.places[key])
+        if is_block and isinstance(tree.get("params"), Map):  # its params are filled once per repeat
+            head = tree.only(tree.keys() - {"params"})
         before = len(self.problems)
         head = self.filler.fill(head, frame.scope, where)
         model: type[OpEntry | BlockEntry] = BlockEntry if is_block else OpEntry
         entry = parse(model, head, where, self.problems, frame.scope) if len(self.problems) == before else None
         if entry is None:
             named = (head.get("outputs") or head.get("name")) if isinstance(head, Map) else None
-            return self._break(frame.tensors([str(name) for name in (named if isinstance(named, list) else [named])]))
+            return self._fail(frame.tensors([str(name) for name in (named if isinstance(named, list) else [named])]))
         inputs = previous if entry.inputs is None else frame.tensors(entry.inputs)
         self.filler.spend(len(inputs), where)
         outputs = tuple(frame.prefix + name for name in entry.outputs or [entry.name])
@@ -100,20 +104,21 @@ class Expander:
             return self._alias(outputs, inputs[: len(outputs)], where)
         if isinstance(entry, BlockEntry):
             results = self._block(entry, tree, where, frame, inputs)
-            return self._break(outputs) if results is None else self._alias(outputs, results, where)
+            return self._fail(outputs) if results is None else self._alias(outputs, results, where)
         self.ops.append(
             FlatOp(frame.prefix + entry.name, entry, inputs, outputs, frame.choice, frame.scope, head, where)
         )
         return outputs
 
-    def _break(self, names: tuple[str, ...]) -> tuple[str, ...]:
+    def _fail(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Marks these tensors as having a faulty definition, and returns them."""
         self.broken.update(names)
         return names
 
     def _alias(self, names: tuple[str, ...], tensors: tuple[str, ...], where: Where) -> tuple[str, ...]:
         if len(names) != len(tensors):
             self.problems.append(Problem(where, f"it has {len(tensors)} results, but `outputs` names {len(names)}"))
-            return self._break(names)
+            return self._fail(names)
         for name, tensor in zip(names, tensors, strict=True):
             if name in self.aliases:
                 self.problems.append(Problem(where, f"'{name}' is already defined at {self.aliases[name][1]}"))
@@ -141,7 +146,7 @@ class Expander:
         for name in [name for name, default in block.params.items() if default is None and name not in given]:
             self.problems.append(Problem(where, f"block '{entry.block}' needs the param '{name}'"))
         times = 1 if entry.repeat is None else entry.repeat
-        self._check_room(self._foreseen + times * frame.copies, tree.places.get("repeat", where))
+        self._check_room(self._projected + times * frame.copies, tree.places.get("repeat", where))
         alike = times > 1 and not _mentions(given, entry.index)
         for index in range(times):
             self.filler.spend(len(inputs) + len(block.outputs or ()), where)
@@ -167,10 +172,8 @@ class Expander:
 
     def _scope(self, block: Map, given: Map, outer: Mapping[str, Any], name: str) -> Mapping[str, Any]:
         values = {key: unquoted(self.filler.fill(value, outer, given.places[key])) for key, value in given.items()}
-        defaults = Map()
-        for key, value in block.get("params", {}).items():
-            if key not in given:
-                defaults.put(key, value, block["params"].places[key])
+        declared = block.get("params", Map())
+        defaults = declared.only(key for key in declared if key not in given)
         return self.filler.params(defaults, layered(values | {"scope": name}, self.scope))
 
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from pipeline.config.fields import Identifier, Many, Model, choice
+from pipeline.base.dtypes import DTYPES
+from pipeline.base.errors import suggest
+from pipeline.config.fields import Identifier, Many, Model, choice, shorthand
 from pipeline.config.schema import FLOAT_DTYPES, MAX_RANK
-from pipeline.dtypes import DTYPES
-from pipeline.errors import suggest
 
 AttrType = Literal["bool", "int", "int64", "float", "string", "ints", "int64s", "floats", "strings"]
 _LISTS = {
@@ -41,12 +41,13 @@ Sizes = Annotated[tuple[int | str, ...], Field(max_length=MAX_RANK)]
 
 
 def parse_dtype(text: str) -> str | None:
+    """Returns the dtype that `text` spells, such as float16 for `FP16`, or None if it spells none."""
     word = FLOAT_DTYPES.get(text.strip().lower(), text.strip().lower())
     return word if word in DTYPES else None
 
 
 def parse_combination(text: str, count: int) -> list[tuple[str, str]]:
-    """The dtype and format of each input, then each output."""
+    """Returns the dtype and format of each input and then each output, from one entry of `formats`."""
     parts = text.split("+")
     if len(parts) != count:
         raise ValueError(f"'{text[:200]}' has {len(parts)} entries, but the op has {count} inputs and outputs")
@@ -64,7 +65,7 @@ def parse_combination(text: str, count: int) -> list[tuple[str, str]]:
 
 class CustomInput(Model):
     dtype: str | None = None
-    """By default floating, in the op's precision."""
+    """The input's dtype. By default it is floating-point, in the op's precision."""
     shape: Sizes | None = None
     """A new name stands for the axis's length. Anything else is an expression that the axis must equal."""
     optional: bool = False
@@ -76,23 +77,20 @@ class CustomOutput(Model):
     shape: Any = None
     """A list of expressions, or the name of an input."""
     alias: str | None = None
-    """The input that it overwrites, whose type and shape it has."""
+    """The input that this output overwrites in place. The output has that input's dtype and shape."""
 
 
 class CustomAttr(Model):
     type: Annotated[AttrType, choice(AttrType, str="string", **_LISTS)]
     default: Any = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare(cls, value: Any) -> Any:
-        return value if isinstance(value, dict) else {"type": value}
+    _bare = shorthand("type")
 
 
 class OnnxStep(Model):
     op: str
     inputs: Many[Any] = ()
-    """Tensors, attributes or numbers."""
+    """The step's operands: tensors, attributes or numbers."""
     outputs: Many[str]
     attrs: dict[str, Any] = {}
 
@@ -115,6 +113,6 @@ class Declaration(Model):
     outputs: Annotated[dict[Member, CustomOutput], Field(min_length=1, max_length=256)]
     attrs: dict[Member, CustomAttr] = {}
     workspace: int | str | None = None
-    """In bytes."""
+    """The size of the kernel's scratch memory, in bytes."""
     formats: Many[str] = ()
     reference: Reference | None = None

@@ -16,12 +16,13 @@ from pydantic import (
     PlainValidator,
     ValidationError,
     ValidationInfo,
+    model_validator,
 )
 
+from pipeline.base.dims import Dim, Size
+from pipeline.base.errors import Problem, Where, suggest
+from pipeline.base.expressions import MAX_NUMBER, compute, dump_size
 from pipeline.config.tree import locate
-from pipeline.dims import Dim, Size
-from pipeline.errors import Problem, Where, suggest
-from pipeline.expressions import MAX_NUMBER, compute, dump_size
 
 T = TypeVar("T")
 # Keys that other tools have.
@@ -33,7 +34,6 @@ class Model(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         defer_build=True,
         coerce_numbers_to_str=True,
     )
@@ -43,7 +43,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def choice(literal: Any, **synonyms: str) -> BeforeValidator:
-    """Accepts the values of a Literal type in any case."""
+    """Returns a validator that accepts the values of a Literal type, or their synonyms, in upper or lower case."""
     options = typing.get_args(literal)
 
     def check(value: Any) -> str:
@@ -54,6 +54,15 @@ def choice(literal: Any, **synonyms: str) -> BeforeValidator:
 
     check.spellings = (*options, *synonyms)  # type: ignore[attr-defined]  # for the JSON Schema
     return BeforeValidator(check)
+
+
+def shorthand(*keys: str) -> Any:
+    """Returns a model's validator that accepts a bare value in place of a mapping, and gives it to each of `keys`."""
+
+    def expand(cls: type, value: Any) -> Any:
+        return value if isinstance(value, dict | cls) else dict.fromkeys(keys, value)
+
+    return model_validator(mode="before")(expand)
 
 
 def _size(value: Any, info: ValidationInfo) -> Size:
@@ -80,6 +89,7 @@ def _name(text: str) -> str:
 
 
 def identifier(text: str) -> str:
+    """Returns `text`, or raises ValueError if an expression could not use it as a name."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", text):
         raise ValueError(f"{reprlib.repr(text)} cannot be used in expressions; use letters, digits and '_'")
     return text
@@ -109,7 +119,7 @@ def parse(
     scope: Mapping[str, Any] | None = None,
     op: str = "",
 ) -> M | None:
-    """`tree` as a `model`, or None once its mistakes have been added to `problems`."""
+    """Returns `tree` validated as a `model`. If it is invalid, adds its mistakes to `problems` and returns None."""
     try:
         return model.model_validate(tree, context=scope)
     except ValidationError as failure:
@@ -132,7 +142,7 @@ def parse(
 
 
 def _keys(model: type[BaseModel], path: tuple[int | str, ...]) -> Iterable[str]:
-    """The keys allowed beside the last one in `path`."""
+    """Returns the keys that are allowed in the mapping that holds the last key of `path`."""
     for key in path[:-1]:
         if field := model.model_fields.get(str(key)):
             model = _inner_model(field.annotation) or model

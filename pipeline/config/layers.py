@@ -6,24 +6,26 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.errors import ConfigError, Problem, Where, suggest
 from pipeline.config.tree import MAX_DEPTH, Map, Seq, read_yaml
-from pipeline.errors import ConfigError, Problem, Where, suggest
 
 MAX_FILE_BYTES = 8 << 20
 MAX_EXTENDS = 32
 COMMAND_LINE = "--set"
 
 
-def read_layers(path: Path, overrides: Mapping[str, Any]) -> Map:
-    tree = _read(path, Where(str(path)), [])
+def read_layers(path: Path, overrides: Mapping[str, Any]) -> tuple[Map, list[Path]]:
+    """Returns the merged config, and the resolved path of each file that went into it."""
+    files: list[Path] = []
+    tree = _read(path, Where(str(path)), files)
     for key, value in overrides.items():
         where = Where(COMMAND_LINE, 0, key)
         tree = _assign(tree, key.split("."), _placed(value, where), where)
-    return tree
+    return tree, files
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` strings as overrides. Each value is YAML."""
+    """Parses `KEY=VALUE` strings into overrides. Each value is read as YAML."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -35,7 +37,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def resolve_path(text: str, where: Where) -> Path:
-    """A path is relative to the file that holds it; on the command line, to the current folder."""
+    """Returns the path `text`, taken from the folder of its config file, or from the current one for `--set`."""
     return Path(where.file).parent / (Path.home() / text[2:] if text.startswith("~/") else text)
 
 
@@ -55,18 +57,19 @@ def _read(path: Path, asked_at: Where, children: list[Path]) -> Map:
     if not isinstance(tree, Map):
         found = "the file is empty" if tree is None else "the file is not a mapping"
         raise ConfigError(Problem(where, f"{found}; a config needs keys such as inputs, ops and outputs"))
+    children.append(path.resolve())
     if "extends" not in tree:
         return tree
     parent, where = tree.pop("extends"), tree.places["extends"]
     if not isinstance(parent, str):
         raise ConfigError(Problem(where, f"expected the path of one config, found {reprlib.repr(parent)}"))
-    base = _read(resolve_path(parent, where), where, [*children, path.resolve()])
+    base = _read(resolve_path(parent, where), where, children)
     base.pop("name", None)
     return _merge(base, tree)
 
 
 def _copy(tree: Any) -> Any:
-    """YAML aliases share their value, so nothing is changed in place."""
+    """Returns a shallow copy to edit. YAML aliases share their value, so a tree must not be changed in place."""
     duplicate = copy.copy(tree)
     duplicate.places = dict(tree.places)
     return duplicate
@@ -82,6 +85,7 @@ def _merge(base: Any, top: Any) -> Any:
 
 
 def _placed(value: Any, where: Where, depth: int = 0) -> Any:
+    """Returns a plain Python value as a tree whose entries are all located at `where`."""
     if depth > MAX_DEPTH:
         raise ConfigError(Problem(where, f"nested more than {MAX_DEPTH} deep"))
     if isinstance(value, Mapping | list | tuple):
@@ -93,6 +97,7 @@ def _placed(value: Any, where: Where, depth: int = 0) -> Any:
 
 
 def _assign(tree: Any, path: list[str], value: Any, where: Where) -> Any:
+    """Returns a copy of `tree` with `value` at `path`."""
     if not path:
         return value
     if len(path) > MAX_DEPTH:

@@ -1,18 +1,19 @@
 """Turns a config file into typed parts, going on past mistakes so that all of them are found at once."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.dims import Dim, Size
+from pipeline.base.errors import ConfigError, Problem, Where, suggest
 from pipeline.config.blocks import Expander, FlatOp
 from pipeline.config.fields import M, Model, Name, parse
 from pipeline.config.layers import read_layers, resolve_path
 from pipeline.config.schema import Block, ImportedInput, ImportedOutput, Input, Names, Output, Range, Settings
 from pipeline.config.templates import Filler
 from pipeline.config.tree import Map, Seq, locate
-from pipeline.dims import Dim, Size
-from pipeline.errors import ConfigError, Problem, Where, suggest
 
 KEYS = (*Settings.model_fields, *Names.model_fields, "extends", "inputs", "blocks", "custom_ops", "ops", "outputs")
 
@@ -23,9 +24,11 @@ class _InputName(Model):
 
 @dataclass(frozen=True)
 class Config:
+    """A loaded config, with its expressions evaluated and its blocks expanded."""
+
     path: Path
     tree: Map
-    """As written, after `extends` and `--set`."""
+    """The config as written, after `extends` and `--set`."""
     settings: Settings
     profiles: list[dict[str, Range]]
     """The dynamic dims of each profile. There is at least one profile."""
@@ -37,22 +40,27 @@ class Config:
     """Tensors whose definition has a mistake."""
     dims: dict[str, Size]
     """Each dim's number if it is fixed, or else its symbol."""
+    files: set[Path]
+    """The resolved paths of the config's own YAML files, and of every path that `file` has returned."""
 
     @property
     def name(self) -> str:
         return self.settings.name or self.path.stem
 
     def at(self, *path: Any) -> Where:
+        """Returns the place in the config of the key at `path`."""
         return locate(self.tree, path, Where(str(self.path), 1))
 
     def file(self, text: str, *key: str) -> Path:
-        """The path `text`, which stands at `key`."""
-        return resolve_path(text, self.at(*key))
+        """Returns the path `text`, which stands at `key`, and adds it to `files`."""
+        path = resolve_path(text, self.at(*key))
+        self.files.add(Path(os.path.realpath(path)))
+        return path
 
 
 def load_config(path: Path, overrides: Mapping[str, Any], problems: list[Problem]) -> Config:
-    """Adds mistakes to `problems`, and raises only when they leave nothing more to check."""
-    tree = read_layers(path, overrides)
+    """Loads a config and adds its mistakes to `problems`. Raises only if they leave nothing more to check."""
+    tree, files = read_layers(path, overrides)
     top = Where(str(path), 1)
     for key in [key for key in tree if key not in KEYS]:
         problems.append(Problem(tree.places[key], f"unknown key '{key}'; {suggest(key, KEYS)}"))
@@ -89,7 +97,7 @@ def load_config(path: Path, overrides: Mapping[str, Any], problems: list[Problem
 
     dims = {name: size for name, size in scope.items() if name not in params}
     if tree.get("onnx") is not None:
-        for key in [key for key in ("ops", "blocks", "weights") if tree.get(key) is not None]:
+        for key in _only(tree, ["ops", "blocks", "weights", "ignore_weights"]):
             problems.append(Problem(tree.places[key], f"`onnx` stands in place of `{key}`; remove one of them"))
         given, chosen = section("inputs", Map, required=False), section("outputs", Seq, required=False)
         changes: dict[str, Input] = {str(n): found for n in given if (found := typed(ImportedInput, given, n))}
@@ -98,7 +106,7 @@ def load_config(path: Path, overrides: Mapping[str, Any], problems: list[Problem
         ]
         if problems:
             raise ConfigError(*problems)
-        return Config(path, tree, settings, profiles, changes, [], kept, {}, set(), dims)
+        return Config(path, tree, settings, profiles, changes, [], kept, {}, set(), dims, set(files))
 
     declared = section("inputs", Map)
     for name in declared:
@@ -115,18 +123,17 @@ def load_config(path: Path, overrides: Mapping[str, Any], problems: list[Problem
     if not declared or not expander.entries:
         raise ConfigError(*problems)
     broken = expander.broken | (declared.keys() - inputs.keys())
-    return Config(path, tree, settings, profiles, inputs, expander.ops, outputs, expander.aliases, broken, dims)
+    return Config(
+        path, tree, settings, profiles, inputs, expander.ops, outputs, expander.aliases, broken, dims, set(files)
+    )
 
 
 def _only(tree: Map, keys: Iterable[str]) -> Map:
-    part = Map()
-    for key in keys:
-        if tree.get(key) is not None:
-            part.put(key, tree[key], tree.places[key])
-    return part
+    """Returns the entries that have these keys. A key with no value counts as absent."""
+    return tree.only(key for key in keys if tree.get(key) is not None)
 
 
 def _settings(tree: Map, top: Where, problems: list[Problem], scope: Mapping[str, Any]) -> Settings:
-    """A setting with a mistake takes its default, so that the graph can still be checked."""
+    """Parses the settings. One with a mistake takes its default, so that the graph can still be checked."""
     sound = [key for key in tree if parse(Settings, _only(tree, [key]), top, problems, scope)]
     return Settings.model_validate(_only(tree, sound), context=scope)

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.config.fields import Identifier, Many, Model, Name, Natural, Positive, SizeField, choice
-from pipeline.dtypes import DType
+from pipeline.base.dtypes import DType
+from pipeline.config.fields import Identifier, Many, Model, Name, Natural, Positive, SizeField, choice, shorthand
 
 Backend = Literal["auto", "tensorrt", "tensorrt-rtx", "cuda"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
@@ -33,10 +33,7 @@ class Range(Model):
     max: Annotated[Positive, Field(lt=2**40)]
     multiple_of: Positive = 1
 
-    @model_validator(mode="before")
-    @classmethod
-    def _fixed(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Range) else {"min": value, "opt": value, "max": value}
+    _fixed = shorthand("min", "opt", "max")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -78,7 +75,7 @@ class Input(Model):
     dtype: DTypeField = "float32"
     shape: Annotated[tuple[SizeField, ...], Field(max_length=MAX_RANK)]
     range: tuple[float, float] | None = None
-    """Where `verify` draws values from when it has no data."""
+    """The range that `verify` draws random values from when it has no data."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -91,10 +88,7 @@ class Output(Model):
     name: Name
     dtype: DTypeField | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare(cls, value: Any) -> Any:
-        return value if isinstance(value, dict) else {"name": value}
+    _bare = shorthand("name")
 
 
 class ImportedInput(Input):
@@ -120,7 +114,7 @@ class Override(Choice):
 class Entry(Choice):
     name: Name
     inputs: Many[Name] | None = None
-    """Defaults to the results of the entry before."""
+    """The tensors that the entry reads. By default, the results of the entry before."""
     outputs: Many[Name] | None = None
     when: bool = True
 
@@ -163,16 +157,18 @@ class Calibration(Model):
     percentile: Annotated[float, Field(gt=0, le=100)] = 99.99
     max_samples: Positive = 512
     file: str | None = None
-    """Where the scales are kept. Defaults to the cache."""
+    """The file in which the scales are kept. Defaults to the cache."""
 
 
 class Verify(Model):
     data: str | None = None
     relative_error: Annotated[float, Field(ge=0)] | None = None
+    element_error: Annotated[float, Field(ge=0)] | None = None
+    """The limit on one element's error, relative to its distance from the mean plus the spread around it."""
     cosine: Annotated[float, Field(ge=-1, le=1)] | None = None
     top1: Annotated[float, Field(ge=0, le=1)] | None = None
     mend: bool = True
-    """Whether to raise ops in precision when the limits are missed."""
+    """Whether to raise the precision of some ops when a limit is missed."""
     max_samples: Positive = 512
     seed: Natural = 0
 
@@ -184,9 +180,9 @@ class Profile(Model):
 
 class Builder(Model):
     architectures: Many[Annotated[Architecture, choice(Architecture, **_SM)]] = ()
-    """What plugins are compiled for. Defaults to the local GPU, or sm_90."""
+    """The GPU architectures that plugins are compiled for. Defaults to the local GPU, or sm_90."""
     portable: bool = False
-    """Leave out the kernels that only Hopper runs."""
+    """Whether to leave out the kernels that only Hopper runs."""
     recognize: bool = True
     """Whether to look for built-in ops among the nodes of an ONNX file."""
     fuse: bool = True
@@ -201,6 +197,7 @@ class Builder(Model):
 
     @property
     def numbers(self) -> tuple[int, ...]:
+        """Returns the architectures as sorted numbers, such as 90 for `sm_90`."""
         return tuple(sorted({int(name.removeprefix("sm_")) for name in self.architectures}))
 
 
@@ -212,6 +209,8 @@ class Settings(Model):
     precision: PrecisionField = "fp32"
     impl: ImplField = "auto"
     weights: str | None = None
+    ignore_weights: Many[str] = ()
+    """Globs for the tensors in `weights` that no op is meant to read."""
     onnx: str | None = None
     overrides: tuple[Override, ...] = ()
     images: Images = Images()

@@ -5,10 +5,10 @@ from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pipeline.config.tree import MAX_DEPTH, MAX_VALUES, Map, Seq, plain_scalar, weight_of
-from pipeline.dims import MAX_TEXT, Dim
-from pipeline.errors import ConfigError, Problem, Where
-from pipeline.expressions import ExpressionError, compute, single
+from pipeline.base.dims import MAX_TEXT, Dim
+from pipeline.base.errors import ConfigError, Problem, Where
+from pipeline.base.expressions import ExpressionError, compute, single
+from pipeline.config.tree import MAX_DEPTH, MAX_VALUES, Map, Seq, plain_scalar, value_count
 
 
 class _Extent(NamedTuple):
@@ -19,18 +19,19 @@ class _Extent(NamedTuple):
 
 
 class Filler:
-    """Counts what it makes, so that params and repeats cannot multiply without bound.
+    """Evaluates the expressions in a tree. It counts the values that it makes, to bound params and repeats.
 
-    What holds no expression is shared and not copied, so a result must not be changed in place.
+    A subtree with no expression is shared and not copied, so a result must not be changed in place.
     """
 
     def __init__(self, problems: list[Problem]) -> None:
         self.problems = problems
         self.count = 0
         self._extents: dict[int, tuple[Any, _Extent]] = {}
-        """By identity. Each tree is kept, so that no other takes its address."""
+        """The extent of each tree, by its `id`. The tree is kept alive, so that no other gets the same `id`."""
 
     def spend(self, values: int, where: Where, depth: int = 0) -> None:
+        """Counts `values` more values. Raises ConfigError if the config has grown too large or too deep."""
         self.count += values
         if depth > MAX_DEPTH:
             raise ConfigError(Problem(where, f"nested more than {MAX_DEPTH} deep once params are filled in"))
@@ -39,7 +40,7 @@ class Filler:
 
     def _extent(self, tree: Any) -> _Extent:
         if not isinstance(tree, (Map, Seq)):
-            return _Extent(weight_of(tree), 0, not (isinstance(tree, str) and "$(" in tree))
+            return _Extent(value_count(tree), 0, not (isinstance(tree, str) and "$(" in tree))
         if id(tree) not in self._extents:
             values, height, fixed = 1, 0, True
             for part in map(self._extent, tree.values() if isinstance(tree, Map) else tree):
@@ -48,6 +49,7 @@ class Filler:
         return self._extents[id(tree)][1]
 
     def fill(self, tree: Any, scope: Mapping[str, Any], where: Where, depth: int = 0) -> Any:
+        """Returns `tree` with its expressions evaluated. One that fails becomes None, and adds a problem."""
         extent = self._extent(tree)
         if not extent.fixed and isinstance(tree, (Map, Seq)):
             self.spend(1, where, depth)
@@ -75,12 +77,12 @@ class Filler:
 
 
 def layered(top: dict[str, Any], scope: Mapping[str, Any]) -> ChainMap[str, Any]:
-    """`top` over `scope`, which is not copied."""
+    """Returns a scope in which the names in `top` hide those in `scope`. Neither is copied."""
     return ChainMap(top, scope)  # type: ignore[arg-type]
 
 
 def unquoted(value: Any) -> Any:
-    """A param that is a quoted number is that number."""
+    """Returns a param's value with quoted numbers turned into numbers, inside lists too."""
     if isinstance(value, Seq):
         items = [unquoted(item) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
@@ -93,7 +95,7 @@ def unquoted(value: Any) -> Any:
 
 
 def _fill_text(text: str, scope: Mapping[str, Any]) -> Any:
-    """Text that is one expression keeps the expression's type."""
+    """Evaluates the expressions in `text`. If it is exactly one expression, the result keeps its type."""
     if len(text) > MAX_TEXT:
         raise ExpressionError(f"text that holds an expression is longer than {MAX_TEXT} characters")
     result, *pieces = _pieces(text)
@@ -109,7 +111,7 @@ def _fill_text(text: str, scope: Mapping[str, Any]) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _pieces(text: str) -> tuple[str, ...]:
-    """Literal text and expressions by turns, with literal text first and last."""
+    """Splits `text` into alternating literal text and expressions, starting and ending with literal text."""
     pieces = []
     while (start := text.find("$(")) >= 0:
         end = _closing(text, start + 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.errors import ConfigError, Problem, Problems, Where, shortened
+from pipeline.base.errors import ConfigError, Problem, Problems, Where, shortened
 
 MAX_DEPTH = 40
 MAX_WRITTEN = 250_000
@@ -19,6 +19,8 @@ MAX_VALUES = 1_000_000
 
 
 class Map(dict[Any, Any]):
+    """A dict whose `places` says where each entry was written."""
+
     __slots__ = ("places",)
 
     def __init__(self) -> None:
@@ -27,8 +29,17 @@ class Map(dict[Any, Any]):
     def put(self, key: Any, value: Any, where: Where) -> None:
         self[key], self.places[key] = value, where
 
+    def only(self, keys: Iterable[Any]) -> "Map":
+        """Returns a new map of the entries that have these keys, with their places."""
+        part = Map()
+        for key in keys:
+            part.put(key, self[key], self.places[key])
+        return part
+
 
 class Seq(list[Any]):
+    """A list whose `places` says where each item was written."""
+
     __slots__ = ("places",)
 
     def __init__(self) -> None:
@@ -39,8 +50,8 @@ class Seq(list[Any]):
 
 
 @contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """Trees hold no cycles, and looking for some would double the time that it takes to make a large one."""
+def gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector. Trees hold no cycles, and it would double the time to build a large one."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -50,13 +61,13 @@ def uncollected() -> Iterator[None]:
             gc.enable()
 
 
-def weight_of(scalar: Any) -> int:
-    """How many values it counts as."""
+def value_count(scalar: Any) -> int:
+    """Returns how many values a scalar counts as against MAX_VALUES. Long text counts as several."""
     return 1 + len(scalar) // 32 if isinstance(scalar, str) else 1
 
 
 def locate(tree: Any, path: Iterable[Any], where: Where) -> Where:
-    """The place of `path` inside `tree`, or of its deepest part that exists. `where` is the place of `tree`."""
+    """Returns the place of `path` in `tree`, or of its deepest part that exists. `where` is the place of `tree`."""
     for key in path:
         if isinstance(tree, Map | Seq) and key in tree.places:
             tree, where = tree[key], tree.places[key]
@@ -77,6 +88,7 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
 
 def plain_scalar(text: str) -> Any:
+    """Returns the value of an unquoted YAML scalar: None, a bool, a number, or else the text itself."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text):
@@ -120,7 +132,7 @@ class _Reader:
             raise ConfigError(Problem(where, f"YAML tags such as {event.tag} are not supported; quote text instead"))
         before, outer_deepest, self.deepest = self.count, self.deepest, 0
         if isinstance(event, yaml.ScalarEvent):
-            self.grow(weight_of(event.value), depth, where)
+            self.grow(value_count(event.value), depth, where)
             value = event.value if event.style else plain_scalar(event.value)
         else:
             self.grow(1, depth, where)
@@ -134,8 +146,7 @@ class _Reader:
         items = Seq()
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             place = self.place(event, f"{where.key}[{len(items)}]")
-            items.places[len(items)] = place
-            items.append(self.value(event, place, depth))
+            items.put(len(items), self.value(event, place, depth), place)
         return items
 
     def mapping(self, where: Where, depth: int) -> Map:
@@ -144,7 +155,7 @@ class _Reader:
             if not isinstance(event, yaml.ScalarEvent):
                 raise ConfigError(Problem(self.place(event, where.key), "a key must be plain text"))
             key, place = event.value, self.place(event, f"{where.key}.{event.value}" if where.key else event.value)
-            self.count += weight_of(key) - 1
+            self.count += value_count(key) - 1
             if key in entries:
                 self.problems.append(Problem(place, f"duplicate key; it is also on line {entries.places[key].line}"))
             entries.put(key, self.value(next(self.events), place, depth), place)
@@ -158,9 +169,9 @@ class _Reader:
         return entries
 
 
-@uncollected()
+@gc_paused()
 def read_yaml(text: bytes | str, where: Where) -> Any:
-    """The one document in `text`. Lines are numbered unless `where` is on line 0."""
+    """Parses the single YAML document in `text`. Places have line numbers unless `where` is on line 0."""
     reader = _Reader(yaml.parse(text, Loader=yaml.CSafeLoader), where.file, where.line > 0)
     documents = []
     try:

@@ -1,20 +1,21 @@
 """Checks the declarations under `custom_ops`, and makes an op class of each."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import Field, create_model
 
+from pipeline.base.dtypes import DTYPES, FLOATS
+from pipeline.base.errors import Problem, suggest
 from pipeline.config.custom import Declaration, parse_combination, parse_dtype
-from pipeline.config.domain import Misfit, require
 from pipeline.config.fields import Integer, Many, SizeField, parse
 from pipeline.config.load import Config
 from pipeline.config.schema import MAX_RANK
 from pipeline.config.tree import Map
-from pipeline.dtypes import DTYPES, FLOATS
-from pipeline.errors import Problem, suggest
+from pipeline.frontends.yaml.onnx_ops import onnx_entry, onnx_names
+from pipeline.ir import Depends, ShapeError, Tensor, require
+from pipeline.ops import built_in_ops
 from pipeline.ops.custom import Combination, CustomOp, Declared
-from pipeline.ops.standard import onnx_names, onnx_op
 
 _FIELDS: dict[str, Any] = {
     "bool": bool,
@@ -29,8 +30,8 @@ _FIELDS |= {
 }
 
 
-def custom_ops(config: Config, built_in: Collection[str], problems: list[Problem]) -> dict[str, type[CustomOp] | None]:
-    """None stands for a declaration with a mistake."""
+def custom_ops(config: Config, problems: list[Problem]) -> dict[str, type[CustomOp] | None]:
+    """Returns the class of each declared op, or None for a declaration with a mistake."""
     tree = config.tree.get("custom_ops") or Map()
     if not isinstance(tree, Map):
         problems.append(Problem(config.at("custom_ops"), "'custom_ops' must map each op's name to its declaration"))
@@ -38,12 +39,20 @@ def custom_ops(config: Config, built_in: Collection[str], problems: list[Problem
     ops: dict[str, type[CustomOp] | None] = dict.fromkeys(tree)
     for name, body in tree.items():
         try:
-            require(name not in built_in, f"'{name}' is a built-in op; choose another name")
+            require(name not in built_in_ops(), f"'{name}' is a built-in op; choose another name")
             if spec := parse(Declaration, body, tree.places[name], problems):
                 ops[name] = _op_class(config, name, spec, problems)
-        except Misfit as misfit:
-            problems.append(Problem(config.at("custom_ops", name, *misfit.key), str(misfit)))
+        except ShapeError as error:
+            problems.append(Problem(config.at("custom_ops", name, *error.key), str(error)))
     return ops
+
+
+def reads_data(operands: Iterable[Tensor | None]) -> bool:
+    """Tells whether a node of a standard op works on the inputs' data, so that a custom op of its name replaces it.
+
+    A node that computes on shapes and constants stays standard, because the shapes of later ops may follow from it.
+    """
+    return any(tensor and tensor.depends == Depends.DATA for tensor in operands)
 
 
 def _op_class(config: Config, name: str, spec: Declaration, problems: list[Problem]) -> type[CustomOp] | None:
@@ -67,9 +76,8 @@ def _op_class(config: Config, name: str, spec: Declaration, problems: list[Probl
         default: Any = ...
         if attr.default is not None:
             holder: Any = create_model("Default", __config__=CustomOp.model_config, value=(_FIELDS[attr.type], ...))
-            parsed = parse(
-                holder, {"value": attr.default}, config.at("custom_ops", name, "attrs", key, "default"), problems
-            )
+            where = config.at("custom_ops", name, "attrs", key, "default")
+            parsed = parse(holder, {"value": attr.default}, where, problems)
             default = parsed and parsed.value
         fields[f"attr_{index}"] = (_FIELDS[attr.type], Field(default, alias=key))
     kind = create_model("Custom", __base__=CustomOp, **fields)
@@ -98,7 +106,7 @@ def _check_outputs(spec: Declaration) -> None:
 
 
 def _combinations(spec: Declaration) -> list[Combination]:
-    """Without `formats`, one for each floating type, all LINEAR."""
+    """Returns the combinations of types. Without `formats`, there is one for each floating type, all LINEAR."""
     fixed: dict[str, str] = {}
     follows = {
         name: out.alias or out.dtype for name, out in spec.outputs.items() if out.alias or out.dtype in spec.inputs
@@ -107,13 +115,8 @@ def _combinations(spec: Declaration) -> list[Combination]:
         for name, tensor in getattr(spec, side).items():
             if tensor.dtype and name not in follows:
                 fixed[name] = parse_dtype(tensor.dtype) or ""
-                require(
-                    fixed[name],
-                    f"'{tensor.dtype}' is not a dtype; {suggest(tensor.dtype, DTYPES)}",
-                    side,
-                    name,
-                    "dtype",
-                )
+                message = f"'{tensor.dtype}' is not a dtype; {suggest(tensor.dtype, DTYPES)}"
+                require(fixed[name], message, side, name, "dtype")
     names = [*spec.inputs, *spec.outputs]
     if not spec.formats:
         return [{name: (fixed.get(follows.get(name) or name, dtype), "LINEAR") for name in names} for dtype in FLOATS]
@@ -122,7 +125,7 @@ def _combinations(spec: Declaration) -> list[Combination]:
         try:
             combination = dict(zip(names, parse_combination(text, len(names)), strict=True))
         except ValueError as error:
-            raise Misfit(str(error), "formats", index) from None
+            raise ShapeError(str(error), "formats", index) from None
         for name, (dtype, layout) in combination.items():
             wanted = fixed.get(name) or combination[follows.get(name) or name][0]
             require(dtype == wanted, f"'{text}' makes {name} {dtype}, but it is declared {wanted}", "formats", index)
@@ -139,13 +142,12 @@ def _check_onnx_reference(spec: Declaration) -> None:
     known = {*spec.inputs, *spec.attrs}
     for index, step in enumerate(spec.reference.onnx):
         message = f"'{step.op}' is not an ONNX op; {suggest(step.op, onnx_names('A'))}"
-        require(onnx_op(step.op), message, "reference", "onnx", index, "op")
+        require(onnx_entry(step.op), message, "reference", "onnx", index, "op")
         for item in step.inputs:
             numbers = all(isinstance(n, int | float) for n in (item if isinstance(item, list) else [item]))
             fits = item in known if isinstance(item, str) else numbers
-            require(
-                fits, f"unknown tensor {item!r}; {suggest(item, sorted(known))}", "reference", "onnx", index, "inputs"
-            )
+            message = f"unknown tensor {item!r}; {suggest(item, sorted(known))}"
+            require(fits, message, "reference", "onnx", index, "inputs")
         known.update(step.outputs)
     for name in spec.outputs:
         require(name in known, f"no step makes the output '{name}'", "reference", "onnx")

@@ -1,42 +1,55 @@
-"""What an op declares: its attributes, shape rule, ONNX definition and kernel."""
+"""What an op declares: its attributes, shape rule, ONNX definition, kernel, and how it is read from ONNX."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
-from pipeline.config.domain import Domain, require
+from pipeline.base.dims import Size
+from pipeline.base.dtypes import DTYPES
+from pipeline.base.specs import Spec
 from pipeline.config.fields import Model
 from pipeline.config.schema import EIGHT_BIT
-from pipeline.dims import Size
-from pipeline.dtypes import DTYPES
-from pipeline.specs import Spec
+from pipeline.ir.domain import Domain, require
+from pipeline.ir.kernel import Kernel
+from pipeline.ir.traits import Traits
 
 if TYPE_CHECKING:
-    from onnx_ir import Value
+    import onnx_ir
 
-    from pipeline.ops.emitter import Emitter
+    from pipeline.ir import emitter
+    from pipeline.ir.formulas import Position, Rows, Tracer
+    from pipeline.ir.network import Node
+    from pipeline.ir.rewriter import Rule
+    from pipeline.ir.tensor import Tensor
 
+OPSET = 22
+"""The ONNX opset in which ops are defined."""
+
+# Names in quotes spare `validate` the import of ONNX.
+Emitter: TypeAlias = "emitter.Emitter"
+Value: TypeAlias = "onnx_ir.Value"
 Specs: TypeAlias = Mapping[str, Spec]
-Values: TypeAlias = "Mapping[str, Value]"
-Results: TypeAlias = "Sequence[Value]"
-Arrays: TypeAlias = Mapping[str, np.ndarray]
+Values: TypeAlias = Mapping[str, Value]
+Results: TypeAlias = Sequence[Value]
+Reading: TypeAlias = "tuple[Op, Mapping[str, Tensor | None]] | None"
+"""An op with its operands by slot, or None if the op does not do just what an ONNX node does."""
+Integers = TypeVar("Integers")
 
 
 @dataclass(frozen=True)
-class Site:
-    """One use of an op, with its types settled."""
+class OpContext:
+    """The context describes one use of an op, after its types have been settled."""
 
     operands: Specs
-    """By slot. Optional ones that were left out are absent."""
+    """The operands' types by slot. Optional ones that were left out are absent."""
     results: Sequence[Spec]
     precision: str
     dtype: str
-    """The floating type of its tensors."""
+    """The dtype of the op's floating tensors."""
     tf32: bool = False
     impl: str = "native"
     constants: frozenset[str] = frozenset()
@@ -53,123 +66,147 @@ class Site:
         return DTYPES[self.dtype].cpp
 
 
-@dataclass(frozen=True)
-class Packed:
-    """A kernel operand made at build time from the op's float32 weights, which `make` gets by slot."""
-
-    dtype: str
-    make: Callable[[Arrays], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Kernel:
-    source: str | Path
-    """A folder in plugin_src, or a file."""
-    constants: Mapping[str, Any] = field(default_factory=dict)
-    """Compile-time bools and ints. Text names a C++ type."""
-    attrs: Mapping[str, Any] = field(default_factory=dict)
-    """The fields of `Attrs`. A dynamic size is filled in at launch."""
-    operands: Sequence[str | Packed | None] | None = None
-    """Defaults to the op's slots, in order."""
-    libraries: tuple[str, ...] = ()
-    min_architecture: int = 75
-    aliases: Mapping[int, int] = field(default_factory=dict)
-    """For each result that is computed in place, the index of its operand."""
-    members: Mapping[str, str] = field(default_factory=dict)
-    """More names in `Call`, each for a tensor such as `inputs[0]`."""
-    workspace: Size | None = None
-    """In bytes, for a source that has no `workspace_size`."""
-
-
-@dataclass(frozen=True)
-class Typed:
-    """An attribute whose C++ type is declared, and not taken from its value."""
-
-    kind: str
-    value: Any
-
-
-class Op(Model):
+class Op(Traits, Model):
     """The fields of a subclass are the op's attributes, and its docstring is its manual."""
 
     op: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]] = ("x",)
     weights: ClassVar[tuple[str, ...]] = ()
-    """A slot that is also an input can be filled either way."""
+    """The slots for constants. One that is also among `inputs` can be filled either way."""
     optional: ClassVar[tuple[str, ...]] = ()
     any_dtype: ClassVar[bool] = False
-    """Whether it takes integers too."""
+    """Whether the op takes integer tensors as well as floating ones."""
+    internal: ClassVar[bool] = False
+    """Whether only the pipeline places it, so that a config cannot name it."""
+    custom: ClassVar[bool] = False
+    """Whether a config declared it."""
+
+    def input_slots(self, count: int) -> tuple[str, ...]:
+        """Returns the slots of its inputs, when `count` are given."""
+        return self.inputs
+
+    def slots(self, filled: Collection[str]) -> list[str]:
+        """Returns every slot in order, given those that are filled."""
+        return list(dict.fromkeys([*self.input_slots(len({*filled} - {*self.weights})), *self.weights]))
+
+    # The shape rule.
+
+    def infer(self, specs: Specs, domain: Domain) -> Sequence[Spec]:
+        """Returns the results' types. Raises ShapeError unless the operands fit at every size."""
+        raise NotImplementedError
+
+    def results(self, node: Node, domain: Domain, count: int) -> Sequence[Spec]:
+        """Does what `infer` does, for an op that also needs its operands' values, or the number of its results."""
+        return self.infer(node.specs, domain)
+
+    # The definition, in plain ONNX.
+
+    has_native: ClassVar[bool] = True
+    has_reference: ClassVar[bool] = True
+    foldable: ClassVar[bool] = False
+    """Whether it has `compute`, so that it is evaluated at build time when its operands do not depend on data."""
+
+    def define(self, g: Emitter, operands: Values) -> Results:
+        """Writes the op in plain ONNX. That is its reference, its calibration graph and its native form."""
+        raise NotImplementedError
+
+    def inlines(self, slot: str, tensor: Tensor) -> bool:
+        """Tells whether an operand's values are written into the ONNX node, and not stored as a weight."""
+        return False
+
+    def compute(self, arrays: Sequence[np.ndarray | None], count: int) -> Sequence[np.ndarray]:
+        """Returns the results for these operands, in the order of the slots. Raises ShapeError."""
+        raise NotImplementedError
+
+    def fold(self, node: Node, domain: Domain) -> Sequence[np.ndarray] | None:
+        """Returns the values of small results that do not depend on data, or None if they have no formula."""
+        return None
+
+    # How it is read from ONNX.
+
+    onnx: ClassVar[tuple[str, ...]] = ()
+    """The ONNX ops that `from_onnx` is offered, one node at a time."""
+    rules: ClassVar[tuple[Rule, ...]] = ()
+    """The rules that recognise it in several ONNX nodes. They run before `from_onnx`."""
+    late_rules: ClassVar[tuple[Rule, ...]] = ()
+    """These rules run after every op's `rules`, so they can match the built-in ops that those have recognised."""
+
+    @classmethod
+    def from_onnx(cls, node: Node) -> Reading:
+        """Reads one ONNX node. By default, that gives the op with no attributes, on the operands in their order."""
+        return cls(), dict(zip(cls.inputs, node.operands, strict=False))
+
+    # Precisions, layouts and the kernel.
+
+    eight_bit: ClassVar[tuple[str, ...]] = ()
+    """The 8-bit precisions that the op implements. If the config asks for another, the op runs in fp16."""
+    needs_float32: ClassVar[str] = ""
+    """A reason here keeps the op in float32, unless the config sets a precision for this op. Reports show it."""
     converts_input: ClassVar[bool] = False
     """Whether the kernel reads `x` in any floating type, so that no cast is needed before it."""
     beats_native: ClassVar[bool] = False
     """Whether `impl: auto` picks the plugin on TensorRT."""
 
-    eight_bit: ClassVar[tuple[str, ...]] = ()
-    """The 8-bit precisions that it has. Where another is asked for, it runs in fp16."""
-    has_native: ClassVar[bool] = True
-    has_reference: ClassVar[bool] = True
-
-    def precision_for(self, t: Specs, asked: str, pinned: bool) -> str:
-        """The precision that it runs in. `pinned` says that the op's own key asked. Raises Misfit."""
+    def precision_for(self, node: Node, asked: str, pinned: bool) -> str:
+        """Returns the precision that it runs in. `pinned` says that the op's own key asked. Raises ShapeError."""
         if asked not in EIGHT_BIT or asked in self.eight_bit:
             return asked
-        floating = any(spec.floating for spec in t.values())
+        floating = any(spec.floating for spec in node.specs.values())
         require(not (pinned and floating), f"{self.op} has no {asked} form; use fp16, bf16 or fp32", "precision")
         return "fp16"
 
-    def types(self, site: Site, formats: Collection[str]) -> tuple[Specs, Sequence[Spec]]:
-        """The types and formats that it needs its operands in, and gives its results in, using `formats` if it can."""
+    def types(self, context: OpContext, formats: Collection[str]) -> tuple[Specs, Sequence[Spec]]:
+        """Returns the dtypes and memory layouts of its operands and results. It keeps to `formats` if it can."""
 
         def settle(spec: Spec) -> Spec:
-            return spec.typed(site.dtype) if spec.floating else spec
+            return spec.typed(context.dtype) if spec.floating else spec
 
-        return {slot: settle(spec) for slot, spec in site.operands.items()}, list(map(settle, site.results))
+        return {slot: settle(spec) for slot, spec in context.operands.items()}, list(map(settle, context.results))
 
-    def calibrated(self, site: Site) -> tuple[str, ...]:
-        """The slots whose range the native 8-bit form must know."""
+    def calibrated(self, context: OpContext) -> tuple[str, ...]:
+        """Returns the slots whose range the native 8-bit form must know."""
         return ()
 
-    def input_slots(self, count: int) -> tuple[str, ...]:
-        """The slots of its inputs, when `count` are given."""
-        return self.inputs
-
-    def infer(self, t: Specs, fit: Domain) -> Sequence[Spec]:
-        """The results' types. Raises Misfit unless the operands fit at every size."""
-        raise NotImplementedError
-
-    def results(self, t: Specs, fit: Domain, named: int) -> Sequence[Spec]:
-        """`infer`, for an op whose number of results depends on how many the config names."""
-        return self.infer(t, fit)
-
-    def define(self, g: Emitter, v: Values) -> Results:
-        """The op in plain ONNX: the reference, and the native implementation."""
-        raise NotImplementedError
-
-    def kernel(self, site: Site) -> Kernel | None:
+    def kernel(self, context: OpContext) -> Kernel | None:
         return None
 
-    def flops(self, site: Site) -> Size:
-        """The multiplications and additions of its matrix products."""
+    def formula(self, f: Tracer, node: Node, at: Position) -> str:
+        """Returns C++ for the element of `node.result` at a position. An op with a formula needs no `kernel`."""
+        raise NotImplementedError
+
+    def has_formula(self, node: Node) -> bool:
+        return type(self).formula is not Op.formula
+
+    def rows(self, node: Node) -> Rows | None:
+        """Returns the rows over which its formula calls `Tracer.reduce`, if it does."""
+        return None
+
+    def by_slot(self, context: OpContext) -> dict[str, str]:
+        """Returns kernel operands that are the op's slots, under their own names."""
+        return {slot: slot for slot in self.slots(context.operands)}
+
+    def flops(self, context: OpContext) -> Size:
+        """Returns the number of multiplications and additions in its matrix multiplications."""
         return 0
 
 
 def ranked(spec: Spec, layout: str, slot: str = "the input") -> tuple[Size, ...]:
-    """The shape of `spec`, which must have the axes that `layout` lists."""
+    """Returns the shape of `spec`, which must have the axes that `layout` lists."""
     require(spec.rank == layout.count(",") + 1, f"{slot} must be {layout}, but is {spec}", "inputs")
     return spec.shape
 
 
-def expect_shape(t: Specs, fit: Domain, slot: str, shape: Sequence[Size], *key: str | int) -> None:
-    """If the slot is filled."""
-    if slot in t:
-        message = f"{slot} must be {list(shape)}, but is {t[slot]}"
-        require(t[slot].rank == len(shape), message, *key)
-        for found, wanted in zip(t[slot].shape, shape, strict=True):
-            fit.equal(found, wanted, message, *key)
+def expect_shape(specs: Specs, domain: Domain, slot: str, shape: Sequence[Size], *key: str | int) -> None:
+    """Raises ShapeError if the slot is filled with a tensor of another shape."""
+    if slot in specs:
+        message = f"{slot} must be {list(shape)}, but is {specs[slot]}"
+        require(specs[slot].rank == len(shape), message, *key)
+        for found, wanted in zip(specs[slot].shape, shape, strict=True):
+            domain.equal(found, wanted, message, *key)
 
 
-def expect_weight(t: Specs, fit: Domain, slot: str, *shape: Size) -> None:
-    expect_shape(t, fit, slot, shape, "weights", slot)
+def expect_weight(specs: Specs, domain: Domain, slot: str, *shape: Size) -> None:
+    expect_shape(specs, domain, slot, shape, "weights", slot)
 
 
 def axis_of(spec: Spec, axis: int, key: str = "axis") -> int:
@@ -177,12 +214,19 @@ def axis_of(spec: Spec, axis: int, key: str = "axis") -> int:
     return axis % spec.rank
 
 
-def broadcast(fit: Domain, left: Sequence[Size], right: Sequence[Size], message: str) -> tuple[Size, ...]:
-    """NumPy's rule. Only a fixed 1 stretches."""
+def broadcast(domain: Domain, left: Sequence[Size], right: Sequence[Size], message: str) -> tuple[Size, ...]:
+    """Returns the shape that two broadcast to, by NumPy's rule. Only a fixed 1 stretches."""
     rank = max(len(left), len(right))
     shape = []
     for a, b in zip([*[1] * (rank - len(left)), *left], [*[1] * (rank - len(right)), *right], strict=True):
         if 1 not in (a, b):
-            fit.equal(a, b, message, "inputs")
+            domain.equal(a, b, message, "inputs")
         shape.append(b if a == 1 else a)
     return tuple(shape)
+
+
+def size_arithmetic(emit: Callable[..., Integers], operation: str, left: Integers, right: Integers) -> Integers:
+    """Writes one operation of a size's formula as ONNX nodes. `emit` takes an op's name and its operands."""
+    if operation == "//":  # ONNX's Div rounds towards zero
+        left = emit("Sub", left, emit("Mod", left, right))
+    return emit({"+": "Add", "*": "Mul", "//": "Div", "min": "Min", "max": "Max"}[operation], left, right)

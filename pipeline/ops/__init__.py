@@ -1,46 +1,16 @@
-"""The built-in ops. A new op is one file here, listed in OPS."""
+"""The ops. A new built-in op is one file here: a subclass of `Op` that sets `op` is found by its name."""
 
-from pipeline.ops.base import Op
-from pipeline.ops.concat import Concat
-from pipeline.ops.conv import Conv2d, DeformableConv
-from pipeline.ops.layer_norm import LayerNorm
-from pipeline.ops.linear import Linear
-from pipeline.ops.matmul import Matmul
-from pipeline.ops.mean import Mean
-from pipeline.ops.patch_embed import PatchEmbed
-from pipeline.ops.patch_merging import PatchMerging
-from pipeline.ops.pointwise import Add, Gelu, Mul, Relu, Sigmoid
-from pipeline.ops.reshape import Reshape
-from pipeline.ops.reverse_roll import ReverseRoll
-from pipeline.ops.softmax import Softmax
-from pipeline.ops.split import Split
-from pipeline.ops.transpose import Transpose
-from pipeline.ops.window_attention import WindowAttention
-from pipeline.ops.window_partition import WindowPartition
+import functools
+import importlib
+import pkgutil
 
-OPS: dict[str, type[Op]] = {
-    op.op: op
-    for op in (
-        Add,
-        Concat,
-        Conv2d,
-        DeformableConv,
-        Gelu,
-        LayerNorm,
-        Linear,
-        Matmul,
-        Mean,
-        Mul,
-        PatchEmbed,
-        PatchMerging,
-        Relu,
-        Reshape,
-        ReverseRoll,
-        Sigmoid,
-        Softmax,
-        Split,
-        Transpose,
-        WindowAttention,
-        WindowPartition,
-    )
-}
+from pipeline.ir.op import Op
+
+
+@functools.cache
+def built_in_ops() -> dict[str, type[Op]]:
+    """Returns the ops that a config can name, sorted by name."""
+    files = [found.name for found in pkgutil.iter_modules(__path__) if not found.ispkg]
+    members = (member for name in files for member in vars(importlib.import_module(f"{__name__}.{name}")).values())
+    ops = [kind for kind in members if isinstance(kind, type) and issubclass(kind, Op) and "op" in vars(kind)]
+    return {kind.op: kind for kind in sorted(ops, key=lambda kind: kind.op) if not kind.internal}

@@ -1,37 +1,19 @@
 """Ops that a config declares under `custom_ops`. Nothing here compiles or runs the user's code."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from pipeline.base.dtypes import DTYPES, FLOATS, widened
+from pipeline.base.expressions import ExpressionError, compute
+from pipeline.base.specs import FORMATS, Spec
 from pipeline.config.custom import Declaration
-from pipeline.config.domain import Domain, require
 from pipeline.config.schema import FLOAT_PRECISIONS
-from pipeline.dims import Dim, Size
-from pipeline.dtypes import DTYPES, FLOATS, widened
-from pipeline.expressions import ExpressionError, compute
-from pipeline.ops.base import (
-    Kernel,
-    Op,
-    Results,
-    Site,
-    Specs,
-    Typed,
-    Values,
-    expect_shape,
-)
-from pipeline.specs import FORMATS, Spec
-
-if TYPE_CHECKING:
-    from onnx_ir import Value
-
-    from pipeline.ops.emitter import Emitter
-
+from pipeline.ir import Dim, Domain, Kernel, Node, Size, Typed, require
+from pipeline.ir.op import Emitter, Op, OpContext, Results, Specs, Value, Values, expect_shape
 
 Combination = dict[str, tuple[str, str]]
 
@@ -47,7 +29,7 @@ class Declared:
 
 class CustomOp(Op):
     declared: ClassVar[Declared]
-    any_dtype = True
+    custom = any_dtype = True
     beats_native = True
 
     @property
@@ -55,54 +37,51 @@ class CustomOp(Op):
         """The attributes, by their declared names."""
         return {str(field.alias): getattr(self, name) for name, field in type(self).model_fields.items()}
 
-    def _fitting(self, t: Specs) -> list[Combination]:
+    def _fitting(self, specs: Specs) -> list[Combination]:
         return [
             combination
             for combination in self.declared.combinations
-            if all(widened(combination[slot][0]) == widened(spec.dtype) for slot, spec in t.items())
+            if all(widened(combination[slot][0]) == widened(spec.dtype) for slot, spec in specs.items())
         ]
 
-    def _scope(self, t: Specs, fit: Domain | None = None) -> dict[str, Any]:
-        """What expressions can use. With `fit`, it also checks the inputs against their declared shapes."""
-        scope: dict[str, Any] = {**self.values, **{slot: spec.shape for slot, spec in t.items()}}
+    def _scope(self, specs: Specs, domain: Domain | None = None) -> dict[str, Any]:
+        """Returns what expressions can use. With `domain`, it also checks the inputs against their declared shapes."""
+        scope: dict[str, Any] = {**self.values, **{slot: spec.shape for slot, spec in specs.items()}}
         for index, (slot, declared) in enumerate(self.declared.spec.inputs.items()):
-            if slot in t and declared.shape is not None:
-                message = f"{slot} must be [{', '.join(map(str, declared.shape))}], but is {t[slot]}"
-                require(len(declared.shape) == t[slot].rank, message, "inputs", index)
-                for text, size in zip(declared.shape, t[slot].shape, strict=True):
+            if slot in specs and declared.shape is not None:
+                message = f"{slot} must be [{', '.join(map(str, declared.shape))}], but is {specs[slot]}"
+                require(len(declared.shape) == specs[slot].rank, message, "inputs", index)
+                for text, size in zip(declared.shape, specs[slot].shape, strict=True):
                     if isinstance(text, str) and text.isidentifier():
                         scope.setdefault(text, size)
-                if fit:
-                    expect_shape(t, fit, slot, [_size(text, scope) for text in declared.shape], "inputs", index)
+                if domain:
+                    expect_shape(specs, domain, slot, [_size(text, scope) for text in declared.shape], "inputs", index)
         return scope
 
-    def infer(self, t: Specs, fit: Domain) -> list[Spec]:
-        spec, scope, fitting = self.declared.spec, self._scope(t, fit), self._fitting(t)
-        taken = " or ".join(dict.fromkeys("+".join(c[slot][0] for slot in t) for c in self.declared.combinations))
-        found = "+".join("floating" if operand.floating else operand.dtype for operand in t.values())
+    def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
+        spec, scope, fitting = self.declared.spec, self._scope(specs, domain), self._fitting(specs)
+        taken = " or ".join(dict.fromkeys("+".join(c[slot][0] for slot in specs) for c in self.declared.combinations))
+        found = "+".join("floating" if operand.floating else operand.dtype for operand in specs.values())
         require(fitting, f"{self.op} takes {taken}, but its inputs are {found}", "inputs")
         results = {}
         for name, output in spec.outputs.items():
             like = output.alias or (output.shape if isinstance(output.shape, str) else None)
-            shape = t[like].shape if like else tuple(_size(text, scope) for text in output.shape)
+            shape = specs[like].shape if like else tuple(_size(text, scope) for text in output.shape)
             for size in shape:
-                fit.positive(size, f"the output {name} would be {list(shape)}", "attrs")
+                domain.positive(size, f"the output {name} would be {list(shape)}", "attrs")
             results[name] = Spec(widened(fitting[0][name][0]), shape)
-        for name, tensor in {**t, **results}.items():
+        for name, tensor in {**specs, **results}.items():
             for _, layout in (combination[name] for combination in fitting):
-                require(
-                    tensor.rank >= -FORMATS[layout][0],
-                    f"{name} is {tensor}, which has too few axes for {layout}",
-                    "inputs",
-                )
+                message = f"{name} is {tensor}, which has too few axes for {layout}"
+                require(tensor.rank >= -FORMATS[layout][0], message, "inputs")
         if spec.workspace is not None:
             size = _size(spec.workspace, scope)
-            fit.positive(size + 1, f"the workspace would be {size} bytes", "attrs")
+            domain.positive(size + 1, f"the workspace would be {size} bytes", "attrs")
         return list(results.values())
 
-    def _in_precision(self, t: Specs, precision: str) -> list[Combination]:
-        """A combination's precision is that of its first floating tensor."""
-        fitting = self._fitting(t)
+    def _in_precision(self, specs: Specs, precision: str) -> list[Combination]:
+        """Returns the combinations in this precision. That of a combination is that of its first floating tensor."""
+        fitting = self._fitting(specs)
         results = {name: widened(fitting[0][name][0]) for name in self.declared.spec.outputs}
         return [
             combination
@@ -111,57 +90,56 @@ class CustomOp(Op):
             and all(widened(combination[name][0]) == dtype for name, dtype in results.items())
         ]
 
-    def precision_for(self, t: Specs, asked: str, pinned: bool) -> str:
-        asked = super().precision_for(t, asked, pinned)
-        if self._in_precision(t, asked):
+    def precision_for(self, node: Node, asked: str, pinned: bool) -> str:
+        asked, specs = super().precision_for(node, asked, pinned), node.specs
+        if self._in_precision(specs, asked):
             return asked
-        offered = list(dict.fromkeys(_precision(combination, asked) for combination in self._fitting(t)))
+        offered = list(dict.fromkeys(_precision(combination, asked) for combination in self._fitting(specs)))
         require(not pinned, f"{self.op} has no {asked} combination; it has {', '.join(offered)}", "precision")
         return offered[0]
 
-    def types(self, site: Site, formats: Collection[str]) -> tuple[Specs, Sequence[Spec]]:
-        if site.impl == "native" and self.has_native:
-            return super().types(site, formats)
+    def _results(self, context: OpContext) -> dict[str, Spec]:
+        return dict(zip(self.declared.spec.outputs, context.results, strict=True))
+
+    def types(self, context: OpContext, formats: Collection[str]) -> tuple[Specs, Sequence[Spec]]:
+        if context.impl == "native" and self.has_native:
+            return super().types(context, formats)
 
         def unsupplied(combination: Combination) -> int:
             return sum(
-                layout not in (["LINEAR"] if name in site.constants else formats)
+                layout not in (["LINEAR"] if name in context.constants else formats)
                 for name, (_, layout) in combination.items()
             )
 
-        chosen = min(self._in_precision(site.operands, site.precision), key=unsupplied)
-        tensors = {**site.operands, **dict(zip(self.declared.spec.outputs, site.results, strict=True))}
+        chosen = min(self._in_precision(context.operands, context.precision), key=unsupplied)
+        tensors = {**context.operands, **self._results(context)}
         typed = {name: replace(spec, dtype=chosen[name][0], format=chosen[name][1]) for name, spec in tensors.items()}
-        return {slot: typed[slot] for slot in site.operands}, [typed[name] for name in self.declared.spec.outputs]
+        return {slot: typed[slot] for slot in context.operands}, [typed[name] for name in self.declared.spec.outputs]
 
-    def define(self, g: Emitter, v: Values) -> Results:
+    def define(self, g: Emitter, operands: Values) -> Results:
         assert self.declared.spec.reference and self.declared.spec.reference.onnx
-        known, attrs = dict(v), self.values
+        known, attrs = dict(operands), self.values
 
-        def operand(item: Any) -> Value | None:
+        def operand(item: Any) -> "Value | None":
             if isinstance(item, str) and item not in attrs:
                 return known.get(item)
             value = attrs[item] if isinstance(item, str) else item
             if isinstance(value, Dim):
                 return g.reshape(g.size(value))
-            return g.constant(value, {"f": g.site.dtype, "b": "bool"}.get(np.asarray(value).dtype.kind, "int64"))
+            return g.constant(value, {"f": g.context.dtype, "b": "bool"}.get(np.asarray(value).dtype.kind, "int64"))
 
         for step in self.declared.spec.reference.onnx:
             settings = {
                 key: attrs.get(value, value) if isinstance(value, str) else value for key, value in step.attrs.items()
             }
-            known |= zip(
-                step.outputs, g.node(step.op, list(map(operand, step.inputs)), settings, len(step.outputs)), strict=True
-            )
-        return [
-            g.cast(known[name], spec.dtype)
-            for name, spec in zip(self.declared.spec.outputs, g.site.results, strict=True)
-        ]
+            results = g.node(step.op, list(map(operand, step.inputs)), settings, len(step.outputs))
+            known |= zip(step.outputs, results, strict=True)
+        return [g.cast(known[name], spec.dtype) for name, spec in self._results(g.context).items()]
 
-    def kernel(self, site: Site) -> Kernel:
+    def kernel(self, context: OpContext) -> Kernel:
         spec = self.declared.spec
-        tensors = {**site.operands, **dict(zip(spec.outputs, site.results, strict=True))}
-        usual = self._in_precision(site.operands, site.precision)[0]
+        tensors = {**context.operands, **self._results(context)}
+        usual = self._in_precision(context.operands, context.precision)[0]
         types = {
             f"{name}_type": DTYPES[tensors[name].dtype if name in tensors else dtype].cpp
             for name, (dtype, _) in usual.items()
@@ -171,16 +149,12 @@ class CustomOp(Op):
         }
         return Kernel(
             self.declared.source,
-            {"T": site.cpp, **types},
+            {"T": context.cpp, **types},
             {name: Typed(kinds[name], value) for name, value in self.values.items()},
-            list(spec.inputs),
-            aliases={
-                i: self.inputs.index(output.alias) for i, output in enumerate(spec.outputs.values()) if output.alias
-            },
-            members={
-                name: f"{side}[{i}]" for side in ("inputs", "outputs") for i, name in enumerate(getattr(spec, side))
-            },
-            workspace=None if spec.workspace is None else _size(spec.workspace, self._scope(site.operands)),
+            self.by_slot(context),
+            results=tuple(spec.outputs),
+            aliases={name: output.alias for name, output in spec.outputs.items() if output.alias},
+            workspace=None if spec.workspace is None else _size(spec.workspace, self._scope(context.operands)),
         )
 
 

@@ -1,27 +1,64 @@
-from __future__ import annotations
+from typing import Literal
 
-from typing import TYPE_CHECKING, Literal
+import numpy as np
 
-from pipeline.config.domain import Domain, require
-from pipeline.dims import Size, volume
-from pipeline.ops.base import (
+from pipeline.ir import (
+    Domain,
     Kernel,
+    Match,
+    Node,
+    Pattern,
+    Rewriter,
+    Size,
+    Spec,
+    Tensor,
+    require,
+    rule,
+    volume,
+    weight,
+)
+from pipeline.ir.op import (
+    Emitter,
     Op,
+    OpContext,
+    Reading,
     Results,
-    Site,
     Specs,
+    Value,
     Values,
     expect_shape,
     expect_weight,
     ranked,
 )
 from pipeline.ops.quantization import BLOCK, operand_type, packed_rows, quantized
-from pipeline.specs import Spec
+from pipeline.ops.recognition import as_vector, substitute, with_bias
 
-if TYPE_CHECKING:
-    from onnx_ir import Value
 
-    from pipeline.ops.emitter import Emitter
+def linear_operands(node: Node) -> dict[str, Tensor | None] | None:
+    """Returns the operands with which `linear` does what a MatMul or a Gemm does, or None if it cannot."""
+    x, matrix = node.x, node.y
+    if x.constant or not (matrix.constant and matrix.spec.floating and matrix.spec.rank == 2) or node.attr("transA"):
+        return None
+    rows, alpha, order = matrix, node.attr("alpha", 1), 1 if node.attr("transB") else -1
+    if (alpha, order) != (1, 1):
+
+        def load() -> np.ndarray:
+            array = np.ascontiguousarray(matrix.read().transpose((0, 1)[::order]))
+            return array if alpha == 1 else array * np.float32(alpha)
+
+        rows = weight(matrix.name, matrix.spec.shaped(*matrix.shape[::order]), load)
+    added = node.operand(2)
+    bias = added and as_vector(added, node.result, node.attr("beta", 1))
+    return None if added and not bias else {"x": x, "weight": rows, "bias": bias}
+
+
+@rule(Pattern(product="MatMul|Gemm x matrix"), name="linear")
+def _with_constant_weight(graph: Rewriter, match: Match) -> None:
+    old = [match["product"]]
+    if operands := linear_operands(old[0]):
+        if not operands["bias"]:
+            old, operands["bias"] = with_bias(graph, old)
+        substitute(graph, old, Linear(), operands, old[-1].result)
 
 
 class Linear(Op):
@@ -32,62 +69,70 @@ class Linear(Op):
     weights = ("weight", "bias")
     optional = ("residual", "bias")
     eight_bit = ("int8", "fp8")
+    gemm = per_row = mixing_shows = True
+    onnx = ("Gemm",)
+    rules = (_with_constant_weight,)
 
     activation: Literal["none", "gelu"] = "none"
     """Cannot be combined with a residual."""
 
-    def infer(self, t: Specs, fit: Domain) -> list[Spec]:
-        x = t["x"]
+    @classmethod
+    def from_onnx(cls, node: Node) -> Reading:
+        operands = linear_operands(node)
+        return (cls(), operands) if operands else None
+
+    def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
+        x = specs["x"]
         require(x.rank, "the input must have at least one axis", "inputs")
-        features, depth = ranked(t["weight"], "[out, in]", "weight")
-        message = f"the weight {t['weight']} takes {depth} features, but the input {x} has {x.shape[-1]}"
-        fit.equal(x.shape[-1], depth, message, "weights", "weight")
-        expect_weight(t, fit, "bias", features)
+        features, depth = ranked(specs["weight"], "[out, in]", "weight")
+        message = f"the weight {specs['weight']} takes {depth} features, but the input {x} has {x.shape[-1]}"
+        domain.equal(x.shape[-1], depth, message, "weights", "weight")
+        expect_weight(specs, domain, "bias", features)
         result = x.shaped(*x.shape[:-1], features)
-        expect_shape(t, fit, "residual", result.shape, "inputs", 1)
+        expect_shape(specs, domain, "residual", result.shape, "inputs", 1)
         message = "an activation cannot be combined with a residual; use an `add` op"
-        require("residual" not in t or self.activation == "none", message, "attrs", "activation")
+        require("residual" not in specs or self.activation == "none", message, "attrs", "activation")
         return [result]
 
-    def calibrated(self, site: Site) -> tuple[str, ...]:
+    def calibrated(self, context: OpContext) -> tuple[str, ...]:
         return ("x",)
 
     def _operand(self, g: Emitter, x: Value) -> Value:
         return quantized(g, x, "x", -1)
 
-    def define(self, g: Emitter, v: Values) -> Results:
-        weight = g.Transpose(quantized(g, v["weight"], "weight", -1), perm=[1, 0])
-        y = g.sum(g.MatMul(self._operand(g, v["x"]), weight), v.get("bias"))
-        return [g.sum(g.Gelu(y) if self.activation == "gelu" else y, v.get("residual"))]
+    def define(self, g: Emitter, operands: Values) -> Results:
+        matrix = g.Transpose(quantized(g, operands["weight"], "weight", -1), perm=[1, 0])
+        y = g.sum(g.MatMul(self._operand(g, operands["x"]), matrix), operands.get("bias"))
+        return [g.sum(g.Gelu(y) if self.activation == "gelu" else y, operands.get("residual"))]
 
-    def kernel(self, site: Site, prefix: str = "") -> Kernel:
-        """`prefix` starts the names of its slots in a fused op."""
+    def kernel(self, context: OpContext, prefix: str = "") -> Kernel:
+        """Returns the kernel. `prefix` starts the names of its slots in a fused op."""
         constants = {
-            "T": site.cpp,
-            "Q": operand_type(site),
+            "T": context.cpp,
+            "Q": operand_type(context),
             "kGelu": self.activation == "gelu",
-            "kResidual": "residual" in site.operands,
-            "kTf32": site.tf32,
+            "kResidual": "residual" in context.operands,
+            "kTf32": context.tf32,
             "kChannels": 0,
             "kMerge": False,
         }
-        weight, scales = packed_rows(site, f"{prefix}weight")
-        libraries = ("cublasLt",) if site.dtype == "float32" else ("cublasLt", "cutlass")
+        rows, scales = packed_rows(context, f"{prefix}weight")
+        libraries = ("cublasLt",) if context.dtype == "float32" else ("cublasLt", "cutlass")
         return Kernel(
             "linear",
             constants,
             {"epsilon": 0.0, "width": 2},
-            ["x", f"{prefix}residual", weight, f"{prefix}bias", scales],
+            {"x": "x", "residual": f"{prefix}residual", "weight": rows, "bias": f"{prefix}bias", "scales": scales},
             libraries,
         )
 
-    def flops(self, site: Site) -> Size:
-        return 2 * volume(site.results[0].shape) * site.operands["x"].shape[-1]
+    def flops(self, context: OpContext) -> Size:
+        return 2 * volume(context.results[0].shape) * context.operands["x"].shape[-1]
 
 
 class BlockScaledLinear(Linear):
     """The second layer of a fused MLP. In 8 bits its input has a scale for each block of a row."""
 
     def _operand(self, g: Emitter, x: Value) -> Value:
-        shape = g.site.operands["x"].shape
+        shape = g.context.operands["x"].shape
         return g.reshape(quantized(g, g.reshape(x, -1, BLOCK), "x", -1), *shape)

@@ -1,11 +1,12 @@
-"""Packs weights for the on-chip kernels, in the layout that plugin_src/common/on_chip.cuh describes."""
+"""Packs weights for the fused kernels, in the layout that plugin_src/transformer/sm90_fused.cuh describes."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-from pipeline.dtypes import numpy_dtype
-from pipeline.ops.base import Arrays, Site
+from pipeline.base.dtypes import numpy_dtype
+from pipeline.ir import Arrays
+from pipeline.ir.op import OpContext
 from pipeline.ops.quantization import quantize_rows, row_scales
 
 _PLACES = np.arange(32)
@@ -14,14 +15,16 @@ _ORDER = _PLACES % 8 // 2 * 8 + _PLACES // 8 * 2 + _PLACES % 2
 _ORDER_8_BIT = _PLACES % 16 // 4 * 8 + _PLACES // 16 * 4 + _PLACES % 4
 
 
-def stored(weight: np.ndarray, site: Site) -> np.ndarray:
-    """A weight `[N, K]` in the type that the tensor cores read."""
+def stored(weight: np.ndarray, context: OpContext) -> np.ndarray:
+    """Returns a weight `[N, K]` in the type that the tensor cores read."""
     with np.errstate(over="ignore"):
-        return quantize_rows(weight, site.precision) if site.quantized else weight.astype(numpy_dtype(site.dtype))
+        if context.quantized:
+            return quantize_rows(weight, context.precision)
+        return weight.astype(numpy_dtype(context.dtype))
 
 
 def panels(products: Iterable[np.ndarray]) -> np.ndarray:
-    """The bytes of `stored` matrices, one for each product in the order that the kernel runs them."""
+    """Returns the swizzled bytes of `stored` matrices, one for each GEMM in the order that the kernel runs them."""
     return np.concatenate([_swizzled(matrix) for matrix in products])
 
 
@@ -37,12 +40,15 @@ def _swizzled(matrix: np.ndarray) -> np.ndarray:
     return boxes[:, row, np.arange(width // 16) ^ (row * width // 128 % (width // 16))].ravel()
 
 
-def vectors(arrays: Arrays, site: Site, norm: str, layers: Iterable[str]) -> np.ndarray:
-    """The norm's weight and bias, then each layer's bias and, in 8 bits, scales. The names are prefixes of slots."""
+def vectors(arrays: Arrays, context: OpContext, norm: str, layers: Iterable[str]) -> np.ndarray:
+    """Joins the norm's weight and bias, then each layer's bias and, in 8 bits, its scales.
+
+    `norm` and `layers` are the prefixes of those ops' slots.
+    """
     parts = [arrays[f"{norm}weight"]]
     for prefix in (norm, *layers):
         weight = arrays[f"{prefix}weight"]
         parts.append(arrays.get(f"{prefix}bias", np.zeros(len(weight))))
-        if site.quantized and prefix != norm:
-            parts.append(row_scales(weight, site.precision))
+        if context.quantized and prefix != norm:
+            parts.append(row_scales(weight, context.precision))
     return np.concatenate(parts)

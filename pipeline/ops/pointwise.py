@@ -1,84 +1,72 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, ClassVar
-
-from pipeline.config.domain import Domain
-from pipeline.dtypes import DTYPES
-from pipeline.ops.base import (
-    Kernel,
-    Op,
-    Results,
-    Site,
-    Specs,
-    Values,
-    broadcast,
-)
-from pipeline.specs import Spec
-
-if TYPE_CHECKING:
-    from pipeline.ops.emitter import Emitter
+from pipeline.ir import Domain, Node, Spec
+from pipeline.ir.formulas import Position, Tracer
+from pipeline.ir.op import Emitter, Op, Reading, Results, Specs, Values, broadcast
+from pipeline.ops.onnx.formulas import FORMULAS
+from pipeline.ops.shared_traits import Adds, Multiplies
 
 
 class Pointwise(Op):
-    onnx: ClassVar[str]
-    functor: ClassVar[str]
-    """A struct in plugin_src/pointwise."""
+    """An element-wise op that does what the ONNX op in `onnx` does, with the same formula."""
 
-    def infer(self, t: Specs, fit: Domain) -> list[Spec]:
-        x, y = t["x"], t.get("y", t["x"])
-        return [x.shaped(*broadcast(fit, x.shape, y.shape, f"the shapes {x} and {y} do not broadcast"))]
+    elementwise = True
 
-    def define(self, g: Emitter, v: Values) -> Results:
-        return g.node(self.onnx, [v[slot] for slot in self.inputs], {}, 1)
+    @classmethod
+    def from_onnx(cls, node: Node) -> Reading:
+        """Puts a constant second, where it can be a weight."""
+        return cls(), dict(zip(cls.inputs, sorted(node.inputs.values(), key=lambda t: t.constant), strict=True))
 
-    def kernel(self, site: Site) -> Kernel:
-        types = {"In": DTYPES[site.operands["x"].dtype].cpp, "Out": DTYPES[site.results[0].dtype].cpp}
-        return Kernel("pointwise", {**types, "kArity": len(self.inputs), "Function": f"struct {self.functor}"})
+    def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
+        x, y = specs["x"], specs.get("y", specs["x"])
+        return [x.shaped(*broadcast(domain, x.shape, y.shape, f"the shapes {x} and {y} do not broadcast"))]
+
+    def define(self, g: Emitter, operands: Values) -> Results:
+        return g.node(self.onnx[0], [operands[slot] for slot in self.inputs], {}, 1)
+
+    def formula(self, f: Tracer, node: Node, at: Position) -> str:
+        return FORMULAS[self.onnx[0]].format(*(f.read(node.inputs[slot], at) for slot in self.inputs))
 
 
-class Add(Pointwise):
+class Add(Adds, Pointwise):
     """`x + y`, with NumPy's broadcasting."""
 
     op = "add"
-    onnx = functor = "Add"
+    onnx = ("Add",)
     inputs = ("x", "y")
     weights = ("y",)
 
 
-class Mul(Add):
+class Mul(Multiplies, Pointwise):
     """`x * y`, with NumPy's broadcasting."""
 
     op = "mul"
-    onnx = functor = "Mul"
+    onnx = ("Mul",)
+    inputs = ("x", "y")
+    weights = ("y",)
 
 
 class Relu(Pointwise):
     """`max(x, 0)`."""
 
     op = "relu"
-    onnx = functor = "Relu"
+    onnx = ("Relu",)
+    epilogue = True
 
 
 class Sigmoid(Pointwise):
     """`1 / (1 + exp(-x))`."""
 
     op = "sigmoid"
-    onnx = functor = "Sigmoid"
-
-
-class Gelu(Pointwise):
-    """GELU, in its erf form."""
-
-    op = "gelu"
-    onnx = "Gelu"
-    functor = "ErfGelu"
+    onnx = ("Sigmoid",)
 
 
 class Cast(Pointwise):
-    """Between floating types. The pipeline places it; a config cannot."""
+    """Converts between floating types."""
 
     op = "cast"
-    functor = "Cast"
+    internal = True
 
-    def define(self, g: Emitter, v: Values) -> Results:
-        return [g.cast(v["x"], g.site.results[0].dtype)]
+    def define(self, g: Emitter, operands: Values) -> Results:
+        return [g.cast(operands["x"], g.context.results[0].dtype)]
+
+    def formula(self, f: Tracer, node: Node, at: Position) -> str:
+        return f.read(node.x, at)

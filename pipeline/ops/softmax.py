@@ -1,38 +1,31 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from pipeline.config.domain import Domain
 from pipeline.config.fields import Integer
-from pipeline.ops.base import (
-    Kernel,
-    Op,
-    Results,
-    Site,
-    Specs,
-    Values,
-    axis_of,
-)
-from pipeline.specs import Spec
-
-if TYPE_CHECKING:
-    from pipeline.ops.emitter import Emitter
+from pipeline.ir import Domain, Kernel, Node, Spec
+from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Values, axis_of
 
 
 class Softmax(Op):
     """Softmax over one axis. The kernel computes in float32."""
 
     op = "softmax"
+    onnx = ("Softmax",)
+    attends = True
 
     axis: Integer = -1
     """Negative counts from the end."""
 
-    def infer(self, t: Specs, fit: Domain) -> list[Spec]:
-        axis_of(t["x"], self.axis)
-        return [t["x"]]
+    @classmethod
+    def from_onnx(cls, node: Node) -> Reading:
+        return cls(axis=node.attr("axis", -1)), {"x": node.x}
 
-    def define(self, g: Emitter, v: Values) -> Results:
-        return [g.Softmax(v["x"], axis=self.axis)]
+    def mixed_axes(self, node: Node, slot: str) -> list[int]:
+        return [self.axis]
 
-    def kernel(self, site: Site) -> Kernel:
-        return Kernel("softmax", {"T": site.cpp}, {"axis": axis_of(site.operands["x"], self.axis)})
+    def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
+        axis_of(specs["x"], self.axis)
+        return [specs["x"]]
+
+    def define(self, g: Emitter, operands: Values) -> Results:
+        return [g.Softmax(operands["x"], axis=self.axis)]
+
+    def kernel(self, context: OpContext) -> Kernel:
+        return Kernel("softmax", {"T": context.cpp}, {"axis": axis_of(context.operands["x"], self.axis)})

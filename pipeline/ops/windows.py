@@ -1,23 +1,19 @@
 """The geometry that Swin's window ops share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pipeline.config.domain import Domain
 from pipeline.config.fields import Pair, Positive, SizeField
-from pipeline.dims import Size, volume
-from pipeline.ops.base import Op, ranked
-from pipeline.specs import Spec
+from pipeline.ir import Domain, Shape, Size, Spec, volume
+from pipeline.ir.op import Emitter, Op, Value, ranked
 
-if TYPE_CHECKING:
-    from onnx_ir import Value
-
-    from pipeline.ops.emitter import Emitter
+WINDOWS, MERGING = [0, 1, 3, 2, 4, 5], [0, 1, 3, 4, 2, 5]
+"""The permutations of `[B, rows, size, columns, size, C]` that cut a map into windows, and that merge its patches."""
 
 
 class OnMap(Op):
+    per_image = ("x",)
+
     input_resolution: Pair[SizeField]
     """The feature map's side, or `[H, W]`. May depend on dynamic dims."""
 
@@ -25,17 +21,17 @@ class OnMap(Op):
     def tokens(self) -> Size:
         return self.input_resolution[0] * self.input_resolution[1]
 
-    def check_sides(self, fit: Domain, multiple: int, what: str) -> None:
+    def check_sides(self, domain: Domain, multiple: int, what: str) -> None:
         for side in self.input_resolution:
-            fit.positive(side, f"input_resolution must be positive, but is {side}", "attrs", "input_resolution")
+            domain.positive(side, f"input_resolution must be positive, but is {side}", "attrs", "input_resolution")
             message = f"{what} must divide input_resolution {list(self.input_resolution)}"
-            fit.quotient(side, multiple, message, "attrs", "input_resolution")
+            domain.quotient(side, multiple, message, "attrs", "input_resolution")
 
-    def check_map(self, x: Spec, fit: Domain) -> tuple[Size, Size]:
-        """The batch and channels of a feature map."""
+    def check_map(self, x: Spec, domain: Domain) -> tuple[Size, Size]:
+        """Returns the batch and channels of a feature map."""
         batch, tokens, channels = ranked(x, "[B, H * W, C]")
         message = f"the input {x} has {tokens} tokens, but input_resolution {list(self.input_resolution)} gives"
-        fit.equal(tokens, self.tokens, f"{message} {self.tokens}", "attrs", "input_resolution")
+        domain.equal(tokens, self.tokens, f"{message} {self.tokens}", "attrs", "input_resolution")
         return batch, channels
 
 
@@ -65,20 +61,23 @@ class Windowed(OnMap):
         height, width = self.input_resolution
         return {"height": height, "width": width, "window_size": self.window_size, "shift_size": self.shift_size}
 
-    def check_grid(self, fit: Domain) -> None:
-        self.check_sides(fit, 1 if self.pad else self.window_size, f"window_size {self.window_size}")
+    def keeps_axis(self, operand: Shape, axis: int, result: Shape, out: int) -> bool:
+        return True  # each image's windows lie together
 
-    def check_windows(self, x: Spec, fit: Domain) -> tuple[Size, Size]:
-        """The batch and channels of a tensor of windows."""
-        self.check_grid(fit)
+    def check_grid(self, domain: Domain) -> None:
+        self.check_sides(domain, 1 if self.pad else self.window_size, f"window_size {self.window_size}")
+
+    def check_windows(self, x: Spec, domain: Domain) -> tuple[Size, Size]:
+        """Returns the batch and channels of a tensor of windows."""
+        self.check_grid(domain)
         windows, tokens, channels = ranked(x, "[B * windows, window_size^2, C]")
         message = f"the input {x} has windows of {tokens} tokens, but window_size {self.window_size} gives"
-        fit.equal(tokens, self.window_size**2, f"{message} {self.window_size**2}", "attrs", "window_size")
+        domain.equal(tokens, self.window_size**2, f"{message} {self.window_size**2}", "attrs", "window_size")
         message = f"the input {x} has {windows} windows, which is not a multiple of the {self.count} in an image"
-        return fit.quotient(windows, self.count, message, "attrs", "input_resolution"), channels
+        return domain.quotient(windows, self.count, message, "attrs", "input_resolution"), channels
 
     def by_window(self, g: Emitter, rows: Value, columns: Value) -> Value:
-        """rows[y] + columns[x] over the padded map, as [windows, window_size^2]."""
+        """Returns rows[y] + columns[x] over the padded map, as [windows, window_size^2]."""
         size = self.window_size
         table = g.Add(g.reshape(rows, self.grid[0], 1, size, 1), g.reshape(columns, 1, self.grid[1], 1, size))
         return g.reshape(table, self.count, size * size)
@@ -106,8 +105,6 @@ class Windowed(OnMap):
 
 
 def same_windows(ops: Iterable[Op]) -> bool:
-    """Whether all the window ops among `ops` cut the map alike."""
-    return (
-        len({(op.input_resolution, op.window_size, op.shift_size, op.pad) for op in ops if isinstance(op, Windowed)})
-        == 1
-    )
+    """Tells whether all the window ops among `ops` cut the map alike."""
+    grids = {(op.input_resolution, op.window_size, op.shift_size, op.pad) for op in ops if isinstance(op, Windowed)}
+    return len(grids) == 1

@@ -4,113 +4,110 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.dims import concrete
-from pipeline.dtypes import DTYPES
-from pipeline.graph.half_blocks import attention_block, mlp
-from pipeline.graph.network import WEIGHT, Network, Node
-from pipeline.graph.rewriting import Rewrite, View, apply, covering, fused
-from pipeline.ops.base import Arrays, Kernel, Packed
+from pipeline.base.dtypes import DTYPES
+from pipeline.base.targets import Target
+from pipeline.ir import Arrays, Kernel, Match, Network, Packed, Pattern, Tensor, concrete, expect, rule
 from pipeline.ops.layer_norm import LayerNorm
 from pipeline.ops.linear import Linear
-from pipeline.ops.patch_embed import PatchEmbed
 from pipeline.ops.patch_merging import PatchMerging
-from pipeline.ops.pointwise import Add, Gelu
-from pipeline.ops.reverse_roll import ReverseRoll
 from pipeline.ops.window_attention import WindowAttention
-from pipeline.ops.window_partition import WindowPartition
 from pipeline.ops.windows import same_windows
+from pipeline.passes.fusing import Fuser, covering, plain_linear
+from pipeline.passes.half_blocks import attention_block, mlp
 
 FEW_ROWS_DEPTH = 1024
-"""kMaxDepth in plugin_src/common/few_rows.cuh."""
+"""This is the largest K that the kernel for few rows takes: kMaxDepth in plugin_src/gemm/sm90_few_rows.cuh."""
 
 
-def _plain(node: Node) -> bool:
-    return node.op == Linear() and "residual" not in node.inputs
-
-
-def attention_on_map(view: View, node: Node) -> Rewrite | None:
-    """A linear layer treats all tokens alike, so the partition and its inverse can move into the attention."""
-    if not (old := view.chain(node, WindowPartition, Linear, WindowAttention, Linear, ReverseRoll)):
-        return None
-    partition, qkv, attention, projection, merge = old
-    if not (same_windows(part.op for part in old) and _plain(qkv) and _plain(projection)):
-        return None
-    if not isinstance(attention.op, WindowAttention) or attention.op.layout != "windows" or attention.op.pad:
-        return None
-    source = partition.inputs["x"]
+@rule(
+    Pattern(
+        partition="window_partition x",
+        qkv="linear partition",
+        attention="window_attention qkv",
+        projection="linear attention",
+        merge="reverse_roll projection",
+    )
+)
+def attention_on_map(graph: Fuser, match: Match) -> None:
+    """Moves the partition and its inverse into the attention. The linear layers between treat all tokens alike."""
+    partition, qkv, attention, projection, merge = match
+    assert isinstance(attention.op, WindowAttention)
+    expect(same_windows(part.op for part in match), "its ops do not cut the map into the same windows")
+    expect(plain_linear(qkv) and plain_linear(projection), "a linear layer has an activation or a residual")
+    expect(attention.op.layout == "windows" and not attention.op.pad, "the map is padded, or is not cut into windows")
     attention = replace(covering(attention, partition, merge), op=attention.op.model_copy(update={"layout": "map"}))
-    new = []
+    source, new = partition.x, []
     for part in (qkv, attention):
-        result = f"{part.outputs[0]}@map"
-        view.tensors[result] = view.tensors[source].shaped(
-            *view.tensors[source].shape[:2], view.tensors[part.outputs[0]].shape[2]
-        )
+        spec = source.spec.shaped(*source.shape[:2], part.result.shape[2])
+        result = Tensor(graph.fresh(f"{part.result.name}@map"), spec)
         new.append(replace(part, inputs={**part.inputs, "x": source}, outputs=(result,)))
         source = result
-    return old, [*new, replace(projection, inputs={**projection.inputs, "x": source}, outputs=merge.outputs)]
+    graph.replace(match, [*new, replace(projection, inputs={**projection.inputs, "x": source}, outputs=merge.outputs)])
 
 
-def linear_gelu(view: View, node: Node) -> Rewrite | None:
-    if not (old := view.chain(node, Linear, Gelu)) or not _plain(node):
-        return None
-    return old, [replace(covering(*old), op=Linear(activation="gelu"), outputs=old[1].outputs)]
+@rule(Pattern(linear="linear", gelu="gelu linear"))
+def linear_gelu(graph: Fuser, match: Match) -> None:
+    linear, gelu = match
+    if plain_linear(linear):
+        graph.replace(match, [replace(covering(linear, gelu), op=Linear(activation="gelu"), outputs=gelu.outputs)])
 
 
-def linear_residual(view: View, node: Node) -> Rewrite | None:
-    if not (old := view.chain(node, Linear, Add)) or not _plain(node):
-        return None
-    (residual,) = set(old[1].inputs.values()) - set(node.outputs)
-    if residual.startswith(WEIGHT) or view.tensors[residual] != view.tensors[node.outputs[0]]:
-        return None
-    return old, [replace(covering(*old), inputs={**node.inputs, "residual": residual}, outputs=old[1].outputs)]
+@rule(Pattern(linear="linear", add="add linear residual"))
+def linear_residual(graph: Fuser, match: Match) -> None:
+    (linear, add), residual = match, match.tensors["residual"]
+    fits = not residual.constant and residual is not linear.result and residual.spec == linear.result.spec
+    if plain_linear(linear) and fits:
+        inputs = {**linear.inputs, "residual": residual}
+        graph.replace(match, [replace(covering(linear, add), inputs=inputs, outputs=add.outputs)])
 
 
-def merging_norm(view: View, node: Node) -> Rewrite | None:
-    if not (old := view.chain(node, PatchMerging, LayerNorm)):
-        return None
-    merge, norm = old
+@rule(Pattern(merge="patch_merging", norm="layer_norm merge"))
+def merging_norm(graph: Fuser, match: Match) -> None:
+    merge, norm = match
     assert isinstance(merge.op, PatchMerging) and isinstance(norm.op, LayerNorm)
-    kernel = norm.op.kernel(view.network.site(norm), merged_width=merge.op.input_resolution[1])
-    return fused(norm, old, replace(kernel, operands=["x", "1.weight", "1.bias"]))
+    kernel = norm.op.kernel(graph.context(norm), merged_width=merge.op.input_resolution[1])
+    graph.fuse(norm, [merge, norm], replace(kernel, operands={"x": "x", "weight": "1.weight", "bias": "1.bias"}))
 
 
-def patch_embed_norm(view: View, node: Node) -> Rewrite | None:
-    if not (old := view.chain(node, PatchEmbed, LayerNorm)):
-        return None
-    site, norm = view.network.site(node), old[1].op
-    embed, channels, patch, _ = site.operands["weight"].shape
+@rule(Pattern(embed="patch_embed", norm="layer_norm embed"))
+def patch_embed_norm(graph: Fuser, match: Match) -> None:
+    context, norm = graph.context(match["embed"]), match["norm"].op
+    embed, channels, patch, _ = context.operands["weight"].shape
     assert isinstance(norm, LayerNorm) and isinstance(embed, int) and isinstance(channels, int)
-    if site.dtype == "float32" or patch != 4 or channels > 4 or embed % 32 or embed > 256:
-        return None
+    if context.dtype == "float32" or patch != 4 or channels > 4 or embed % 32 or embed > 256:
+        return
 
     def vectors(arrays: Arrays) -> np.ndarray:
         return np.stack([arrays.get(slot, np.zeros(embed)) for slot in ("0.bias", "1.weight", "1.bias")])
 
     kernel = Kernel(
         "patch_embed_norm",
-        {"T": site.cpp, "In": DTYPES[site.operands["x"].dtype].cpp, "kChannels": channels, "kEmbed": embed},
+        {"T": context.cpp, "In": DTYPES[context.operands["x"].dtype].cpp, "kChannels": channels, "kEmbed": embed},
         {"epsilon": norm.epsilon},
-        ["x", "0.weight", Packed("float32", vectors)],
+        {"x": "x", "weight": "0.weight", "vectors": Packed("float32", vectors)},
     )
-    return fused(node, old, kernel)
+    graph.fuse(match["embed"], list(match), kernel)
 
 
-def norm_linear(view: View, node: Node) -> Rewrite | None:
-    """Before an 8-bit linear layer, a LayerNorm writes 8 bits itself. On Hopper, few rows take one launch for both."""
-    if not (old := view.chain(node, PatchMerging, LayerNorm, Linear) or view.chain(node, LayerNorm, Linear)):
-        return None
-    *_, norm, linear = old
-    site, index = view.network.site(linear), len(old) - 1
-    (depth,) = concrete(site.operands["weight"].shape[1:], {})
-    one_launch = view.hopper and site.dtype != "float32" and depth <= FEW_ROWS_DEPTH and depth % 32 == 0
-    if not (site.quantized or one_launch) or depth % 16 or linear.inputs["x"] != norm.outputs[0]:
-        return None
+@rule(
+    Pattern(merge="patch_merging", norm="layer_norm merge", linear="linear norm"),
+    Pattern(norm="layer_norm", linear="linear norm"),
+)
+def norm_linear(graph: Fuser, match: Match) -> None:
+    """Has a LayerNorm write 8 bits for an 8-bit linear layer. With wgmma, few rows also take one launch for both."""
+    old = list(match)
+    node, norm, linear = old[0], match["norm"], match["linear"]
+    context, index = graph.context(linear), len(old) - 1
+    (depth,) = concrete(context.operands["weight"].shape[1:], {})
+    one_launch = graph.target.wgmma and context.dtype != "float32" and depth <= FEW_ROWS_DEPTH and depth % 32 == 0
+    if not (context.quantized or one_launch) or depth % 16:
+        return
     assert isinstance(norm.op, LayerNorm) and isinstance(linear.op, Linear)
     width = node.op.input_resolution[1] if isinstance(node.op, PatchMerging) else None
-    first, second = norm.op.kernel(view.network.site(norm), width), linear.op.kernel(site, f"{index}.")
-    operands = [*(second.operands or ()), f"{index - 1}.weight", f"{index - 1}.bias"]
+    first, second = norm.op.kernel(graph.context(norm), width), linear.op.kernel(context, f"{index}.")
+    operands = {**second.operands, "norm_weight": f"{index - 1}.weight", "norm_bias": f"{index - 1}.bias"}
     constants = {**second.constants, **first.constants}
-    return fused(linear, old, replace(second, constants=constants, attrs=first.attrs, operands=operands))
+    graph.fuse(linear, old, replace(second, constants=constants, attrs=first.attrs, operands=operands))
 
 
 RULES = (
@@ -125,7 +122,8 @@ RULES = (
 )
 
 
-def fuse(network: Network, hopper: bool) -> Network:
-    for rule in RULES:
-        network = apply(network, rule, hopper)
-    return network
+def fuse(network: Network, target: Target) -> Network:
+    graph = Fuser(network, target)
+    for fusion in RULES:
+        graph.apply(fusion)
+    return graph.finish()

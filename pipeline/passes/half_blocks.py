@@ -5,60 +5,63 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.dims import concrete
-from pipeline.graph.network import WEIGHT, Node
-from pipeline.graph.rewriting import Rewrite, View, fused
+from pipeline.ir import Arrays, Kernel, Match, Node, Operand, Packed, Pattern, concrete, expect, rule
+from pipeline.ir.op import OpContext
 from pipeline.ops import panels
-from pipeline.ops.base import Arrays, Kernel, Packed, Site
 from pipeline.ops.layer_norm import LayerNorm
-from pipeline.ops.linear import BlockScaledLinear, Linear
-from pipeline.ops.pointwise import Add, Gelu
+from pipeline.ops.linear import BlockScaledLinear
 from pipeline.ops.quantization import BLOCK, operand_type, packed_rows
-from pipeline.ops.reverse_roll import ReverseRoll
 from pipeline.ops.window_attention import WindowAttention
-from pipeline.ops.window_partition import WindowPartition
 from pipeline.ops.windows import same_windows
+from pipeline.passes.fusing import Fuser, plain_linear
 
 # The widths whose rows fit in a warpgroup's registers.
-MLP_ON_CHIP = (96, 128, 192)
-ATTENTION_ON_CHIP = (96, 128, 192, 256, 384, 512)
+MLP_ONE_LAUNCH = (96, 128, 192)
+ATTENTION_ONE_LAUNCH = (96, 128, 192, 256, 384, 512)
 
-Products = Callable[[np.ndarray, np.ndarray], Iterator[np.ndarray]]
-"""Cuts the two layers' weights into the products that the on-chip kernel runs, in order."""
-
-
-def _is_half_block(view: View, parts: Sequence[Node], first: Node, second: Node) -> bool:
-    norm, add = parts[0], parts[-1]
-    x, site = norm.inputs["x"], view.network.site(first)
-    closes = set(add.inputs.values()) == {x, parts[-2].outputs[0]} and not x.startswith(WEIGHT)
-    plain = all(layer.op == Linear() and "residual" not in layer.inputs for layer in (first, second))
-    same = view.tensors[x] == view.tensors[parts[-2].outputs[0]] and first.precision == second.precision
-    return closes and plain and same and site.dtype != "float32" and view.tensors[x].shape[-1] % 32 == 0
+Gemms = Callable[[np.ndarray, np.ndarray], Iterator[np.ndarray]]
+"""Cuts the two layers' weights into the GEMMs that the one-launch kernel runs, in order."""
 
 
-def _kernel(source: str, site: Site, parts: Sequence[Node], layers: Sequence[int], products: Products | None) -> Kernel:
-    """What plugin_src/common/half_block.cuh takes. `layers` are the indices of the linear ones among `parts`."""
+def _expect_kernel(condition: object, match: Match) -> None:
+    x = match["norm"].x.spec
+    expect(condition, f"it has no kernel for these ops on {x.dtype} {x}, on the target GPU")
+
+
+def _check_half_block(match: Match) -> None:
+    x, first, second = match["norm"].x, match["first"], match["second"]
+    alike = x.spec == match["add"].other(x).spec and first.precision == second.precision
+    fits = not x.constant and x.spec.dtype != "float32" and x.shape[-1] % 32 == 0
+    _expect_kernel(alike and fits and plain_linear(first) and plain_linear(second), match)
+
+
+def _kernel(
+    source: str, context: OpContext, parts: Sequence[Node], layers: Sequence[int], gemms: Gemms | None
+) -> Kernel:
+    """Returns the kernel as plugin_src/transformer/half_block.cuh takes it. `layers` index the linear `parts`."""
     norm, prefixes = parts[0].op, [f"{index}." for index in layers]
     assert isinstance(norm, LayerNorm)
-    operands: list[str | Packed | None] = ["x", "0.weight", "0.bias"]
-    for prefix in prefixes:
-        weight, scales = packed_rows(site, f"{prefix}weight")
-        operands += [weight, f"{prefix}bias", scales]
+    operands: dict[str, Operand] = {"x": "x", "norm_weight": "0.weight", "norm_bias": "0.bias"}
+    for layer, prefix in zip(("first", "second"), prefixes, strict=True):
+        weight, scales = packed_rows(context, f"{prefix}weight")
+        operands |= {f"{layer}_weight": weight, f"{layer}_bias": f"{prefix}bias", f"{layer}_scales": scales}
 
     def stream(arrays: Arrays) -> np.ndarray:
-        assert products
-        return panels.panels(products(*(panels.stored(arrays[f"{prefix}weight"], site) for prefix in prefixes))).view(
-            np.int8
-        )
+        assert gemms
+        weights = (panels.stored(arrays[f"{prefix}weight"], context) for prefix in prefixes)
+        return panels.panels(gemms(*weights)).view(np.int8)
 
-    on_chip = [Packed("int8", stream), Packed("float32", lambda arrays: panels.vectors(arrays, site, "0.", prefixes))]
-    constants = {
-        "T": site.cpp,
-        "Q": operand_type(site),
-        "kChannels": site.operands["x"].shape[-1],
-        "kOnChip": bool(products),
+    packed = {
+        "panels": Packed("int8", stream),
+        "vectors": Packed("float32", lambda arrays: panels.vectors(arrays, context, "0.", prefixes)),
     }
-    operands += on_chip if products else [None, None]
+    constants = {
+        "T": context.cpp,
+        "Q": operand_type(context),
+        "kChannels": context.operands["x"].shape[-1],
+        "kFused": bool(gemms),
+    }
+    operands |= packed if gemms else dict.fromkeys(packed)
     return Kernel(source, constants, {"epsilon": norm.epsilon}, operands, ("cublasLt", "cutlass"))
 
 
@@ -66,52 +69,60 @@ def _piece(channels: int) -> int:
     return 96 if channels % 96 == 0 else 64
 
 
-def mlp(view: View, node: Node) -> Rewrite | None:
-    if not (old := view.chain(node, LayerNorm, Linear, Gelu, Linear, Add)) or not _is_half_block(
-        view, old, old[1], old[3]
-    ):
-        return None
-    site = view.network.site(old[1])
-    hidden, channels = concrete(site.operands["weight"].shape, {})
-    on_chip = view.hopper and channels in MLP_ON_CHIP and hidden <= 8 * channels
-    if hidden % BLOCK or not (on_chip or site.quantized):
-        return None
-    chunk, piece = (BLOCK, _piece(channels)) if site.quantized else (64, channels)
+@rule(Pattern(norm="layer_norm x", first="linear norm", gelu="gelu first", second="linear gelu", add="add second x"))
+def mlp(graph: Fuser, match: Match) -> None:
+    _check_half_block(match)
+    old = list(match)
+    context = graph.context(match["first"])
+    hidden, channels = concrete(context.operands["weight"].shape, {})
+    one_launch = graph.target.wgmma and channels in MLP_ONE_LAUNCH and hidden <= 8 * channels
+    _expect_kernel(hidden % BLOCK == 0 and (one_launch or context.quantized), match)
+    chunk, piece = (BLOCK, _piece(channels)) if context.quantized else (64, channels)
 
-    def products(fc1: np.ndarray, fc2: np.ndarray) -> Iterator[np.ndarray]:
+    def gemms(fc1: np.ndarray, fc2: np.ndarray) -> Iterator[np.ndarray]:
         for start in range(0, hidden, chunk):
             yield fc1[start : start + chunk]
             yield from np.split(fc2[:, start : start + chunk], channels // piece)
 
-    kernel = _kernel("mlp", site, old, (1, 3), products if on_chip else None)
-    parts = [*old[:3], replace(old[3], op=BlockScaledLinear()), old[4]] if view.hopper else old
-    return fused(old[1], parts, replace(kernel, constants={**kernel.constants, "kHidden": hidden}))
+    kernel = _kernel("mlp", context, old, (1, 3), gemms if one_launch else None)
+    parts = [*old[:3], replace(old[3], op=BlockScaledLinear()), old[4]] if graph.target.wgmma else old
+    graph.fuse(match["first"], parts, replace(kernel, constants={**kernel.constants, "kHidden": hidden}), old)
 
 
-def attention_block(view: View, node: Node) -> Rewrite | None:
-    old = view.chain(node, LayerNorm, WindowPartition, Linear, WindowAttention, Linear, ReverseRoll, Add)
-    if not old or not _is_half_block(view, old, old[2], old[4]) or not same_windows(part.op for part in old):
-        return None
-    site, inner, attention = view.network.site(old[2]), view.network.site(old[3]), old[3].op
+@rule(
+    Pattern(
+        norm="layer_norm x",
+        partition="window_partition norm",
+        first="linear partition",
+        attention="window_attention first",
+        second="linear attention",
+        merge="reverse_roll second",
+        add="add merge x",
+    )
+)
+def attention_block(graph: Fuser, match: Match) -> None:
+    _check_half_block(match)
+    old = list(match)
+    expect(same_windows(part.op for part in old), "its ops do not cut the map into the same windows")
+    context, inner, attention = graph.context(match["first"]), graph.context(match["attention"]), match["attention"].op
     assert isinstance(attention, WindowAttention)
-    width, channels = concrete(site.operands["weight"].shape, {})
-    if attention.layout != "windows" or width != 3 * channels or (attention.pad and "bias" not in site.operands):
-        return None
+    width, channels = concrete(context.operands["weight"].shape, {})
+    pads_with_bias = "bias" in context.operands or not attention.pad
+    _expect_kernel(attention.layout == "windows" and width == 3 * channels and pads_with_bias, match)
     head_dim = attention.head_dim(inner)
-    on_chip = view.hopper and channels in ATTENTION_ON_CHIP and attention.window_size in (7, 8) and head_dim == 32
-    if not (on_chip or attention.pad):  # the smaller fusions do as well
-        return None
+    fits = channels in ATTENTION_ONE_LAUNCH and attention.window_size in (7, 8) and head_dim == 32
+    one_launch = graph.target.wgmma and fits
+    _expect_kernel(one_launch or attention.pad, match)  # otherwise the smaller fusions do as well
 
-    def products(qkv: np.ndarray, projection: np.ndarray) -> Iterator[np.ndarray]:
+    def gemms(qkv: np.ndarray, projection: np.ndarray) -> Iterator[np.ndarray]:
         yield from qkv.reshape(3, -1, 32, channels).swapaxes(0, 1).reshape(-1, 96, channels)
         yield from np.split(projection, channels // _piece(channels))
 
-    kernel = _kernel("attention_block", site, old, (2, 4), products if on_chip else None)
+    kernel = _kernel("attention_block", context, old, (2, 4), gemms if one_launch else None)
     kernel = replace(
         kernel,
         constants={**kernel.constants, "kWindow": attention.window_size, "kHeadDim": head_dim},
         attrs={**kernel.attrs, **attention.geometry, "scale": attention.score_scale(inner)},
-        operands=[*(kernel.operands or ()), attention.packed_bias(inner, "3.")],
+        operands={**kernel.operands, "position_bias": attention.packed_bias(inner, "3.")},
     )
-    node = replace(old[3], precision=old[2].precision)
-    return fused(node, old, kernel)
+    graph.fuse(replace(match["attention"], precision=context.precision), old, kernel)

@@ -1,26 +1,51 @@
 """Settles how each op runs on a back end: its implementation, its types, its fusions and its kernel."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from pipeline.base.errors import Problem
+from pipeline.base.specs import FORMATS, Spec
+from pipeline.base.targets import DEFAULT_TARGET, FIRST_WITH, Target
 from pipeline.config.schema import EIGHT_BIT
-from pipeline.errors import Problem
-from pipeline.graph.fusions import fuse
-from pipeline.graph.network import Network, Node
-from pipeline.graph.precision import place_casts
-from pipeline.specs import FORMATS, Spec
+from pipeline.ir import Network, Node
+from pipeline.passes.fusions import fuse
+from pipeline.passes.precision import place_casts
+from pipeline.passes.regions import generate_kernels
 
-IMPLEMENTATIONS = {"tensorrt": ("native", "plugin"), "tensorrt-rtx": ("native",), "cuda": ("plugin",)}
-CUDA_FORMATS = ("LINEAR", "HWC8")
-OLDEST_ARCHITECTURE = {"bf16": 80, "fp8": 89}
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What lowering must know of a back end. The defaults are those of one that can build anything."""
+
+    implementations: tuple[str, ...] = ("native", "plugin")
+    """Casts take the first of them."""
+    impl_advice: str = ""
+    """This ends the message for an op that has none of the implementations."""
+    formats: tuple[str, ...] = tuple(FORMATS)
+    format_advice: str = ""
+    """This is the message for an op that needs other formats, with a field for the `op` and one for its `formats`."""
+
+
+def with_runnable_precisions(network: Network, backend: Capabilities) -> Network:
+    """Makes an op fp16 if it must be a plugin and only its native form has 8 bits, unless its own key asks."""
+
+    def settled(node: Node) -> Node:
+        plugin_only = node.impl == "plugin" or "native" not in backend.implementations
+        if node.precision not in EIGHT_BIT or not plugin_only or (node.asked[0] and node.asked[0].precision):
+            return node
+        half = replace(node, precision="fp16", remark=f"it has no {node.precision} kernel")
+        return half if not network.has_kernel(node) and network.has_kernel(half) else node
+
+    return replace(network, nodes=list(map(settled, network.nodes)))
 
 
 def _wanted(network: Network, node: Node) -> list[str]:
-    """The implementations that would satisfy the config, the best first.
+    """Returns the implementations that would satisfy the config, the best first.
 
     A model-wide `impl` is a default: it does not bind an op that has only the other form.
     """
-    forms = ["native"] * node.op.has_native + ["plugin"] * bool(node.op.kernel(network.site(node)))
+    offered = {"native": node.op.has_native, "plugin": network.has_kernel(node)}
+    forms = [form for form, exists in offered.items() if exists]
     if node.impl in forms:
         return [node.impl]
     if node.impl != "auto" and "impl" in node.pinned:
@@ -30,55 +55,59 @@ def _wanted(network: Network, node: Node) -> list[str]:
 
 
 def _typed(network: Network, node: Node, formats: Collection[str], weights_only: bool = False) -> list[Spec]:
-    site = network.site(node)
-    operands, results = node.op.types(site, formats)
-    return [operands[slot] for slot in site.constants] if weights_only else [*operands.values(), *results]
+    context = network.context(node)
+    operands, results = node.op.types(context, formats)
+    return [operands[slot] for slot in context.constants] if weights_only else [*operands.values(), *results]
 
 
-def conflicts(network: Network, backend: str | None) -> list[tuple[Node, str]]:
-    """The ops that the back end cannot build as asked, each with the reason. None stands for any back end."""
+def conflicts(network: Network, backend: Capabilities) -> list[tuple[Node, str]]:
+    """Returns the ops that the back end cannot build as asked, each with the reason."""
     found = []
-    for node in network.nodes:
+    for node in with_runnable_precisions(network, backend).nodes:
         wanted = _wanted(network, node)
         if not wanted:
             found.append((node, f"{node.op.op} has no {node.impl} form here; use impl: auto"))
         elif any(spec.format != "LINEAR" for spec in _typed(network, node, FORMATS, weights_only=True)):
             found.append((node, f"a weight is LINEAR, and {node.op.op} has no combination that takes it so"))
-        elif backend == "cuda" and "plugin" not in wanted:
-            cause = "impl is native" if node.impl == "native" else f"{node.op.op} has no kernel"
-            found.append((node, f"{cause}, which needs TensorRT; the cuda back end runs only plugins"))
-        elif backend == "cuda" and (
-            others := {s.format for s in _typed(network, node, CUDA_FORMATS)} - {*CUDA_FORMATS}
-        ):
-            message = (
-                f"the cuda back end supplies only LINEAR and HWC8, but {node.op.op} needs {', '.join(sorted(others))}"
-            )
-            found.append((node, f"{message}; use backend: tensorrt, or add a combination to its formats"))
-        elif backend == "tensorrt-rtx" and "native" not in wanted:
-            cause = "impl is plugin" if node.impl == "plugin" else f"{node.op.op} is a plugin"
-            found.append((node, f"{cause}, but TensorRT-RTX takes no plugins; use impl: native or another back end"))
+        elif not set(wanted).intersection(backend.implementations):
+            only = f"{node.op.op} has no kernel" if wanted == ["native"] else f"{node.op.op} is a plugin"
+            found.append((node, f"{f'impl is {node.impl}' if node.impl in wanted else only}, {backend.impl_advice}"))
+        elif others := {spec.format for spec in _typed(network, node, backend.formats)}.difference(backend.formats):
+            found.append((node, backend.format_advice.format(op=node.op.op, formats=", ".join(sorted(others)))))
     return found
 
 
-def architecture_conflicts(lowered: Network, oldest: int) -> list[Problem]:
-    problems = []
+def architecture_conflicts(lowered: Network, target: Target) -> list[Problem]:
+    problems, oldest = [], min(target.architectures)
     for node in lowered.nodes:
-        needed = max(node.kernel.min_architecture if node.kernel else 0, OLDEST_ARCHITECTURE.get(node.precision, 0))
+        needed = max(node.kernel.min_architecture if node.kernel else 0, FIRST_WITH.get(node.precision, 0))
         if oldest < needed:
             message = f"{node.op.op} in {node.precision} needs sm_{needed} or later, but the target is sm_{oldest}"
             problems.append(Problem(node.where, message, node.name))
     return problems
 
 
-def lower(network: Network, backend: str, fusion: bool = True, hopper: bool = True) -> Network:
-    """The back end has no `conflicts` with the network."""
-    offered = IMPLEMENTATIONS[backend]
-    nodes = [replace(node, impl=next(i for i in _wanted(network, node) if i in offered)) for node in network.nodes]
-    network = place_casts(replace(network, nodes=nodes), offered[0], CUDA_FORMATS if backend == "cuda" else FORMATS)
-    if fusion:
-        network = fuse(network, hopper)
-    nodes = [
-        replace(node, kernel=node.op.kernel(network.site(node))) if node.impl == "plugin" and not node.kernel else node
+def needs(network: Network) -> dict[str, tuple[Node, str]]:
+    """Returns the operands that must be calibrated, by the key that the calibration file has for each."""
+    return {
+        f"{node.name}/{slot}/{node.precision}": (node, slot)
         for node in network.nodes
-    ]
-    return replace(network, nodes=nodes)
+        if node.impl == "native" and (context := network.context(node)).quantized
+        for slot in node.op.calibrated(context)
+    }
+
+
+def lower(network: Network, backend: Capabilities, target: Target = DEFAULT_TARGET, fusion: bool = True) -> Network:
+    """Returns the network as the back end runs it. The two must have no `conflicts`."""
+    network, offered = with_runnable_precisions(network, backend), backend.implementations
+    nodes = [replace(node, impl=next(i for i in _wanted(network, node) if i in offered)) for node in network.nodes]
+    network = place_casts(replace(network, nodes=nodes), offered[0], backend.formats)
+    if fusion:
+        network = fuse(network, target)
+    network = generate_kernels(network, fusion)
+
+    def with_kernel(node: Node) -> Node:
+        lacks_one = node.impl == "plugin" and not node.kernel
+        return replace(node, kernel=node.op.kernel(network.context(node))) if lacks_one else node
+
+    return replace(network, nodes=list(map(with_kernel, network.nodes)))

@@ -21,7 +21,7 @@ class Tick(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """In the picture's coordinates."""
+    """A chart whose ticks and points are in the picture's coordinates."""
 
     title: str
     width: int
@@ -40,7 +40,7 @@ def _scale(low: float, high: float, start: float, end: float, log: bool) -> Call
 
 
 def round_steps(top: float) -> list[float]:
-    """From 0 to `top` or past it, in at most five steps of 1, 2 or 5 times a power of ten."""
+    """Returns levels from 0 to `top` or past it, in at most five steps of 1, 2 or 5 times a power of ten."""
     unit = 10.0 ** math.floor(math.log10(top / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if 5 * unit * factor >= top * (1 - 1e-9))
     return [step * index for index in range(math.ceil(top / step - 1e-9) + 1)]
@@ -52,7 +52,7 @@ def _short(value: float) -> str:
 
 
 def _spaced(ticks: Sequence[Tick]) -> list[Tick]:
-    """Without those whose label would run into the one before."""
+    """Returns the ticks without those whose label would run into the one before."""
     kept: list[Tick] = []
     for tick in ticks:
         if not kept or tick.at - kept[-1].at >= 3.6 * (len(kept[-1].label) + len(tick.label)) + 6:
@@ -61,7 +61,7 @@ def _spaced(ticks: Sequence[Tick]) -> list[Tick]:
 
 
 def line_chart(title: str, lines: Mapping[str, Sequence[Point]], ticks: Sequence[Tick], width: int, log: str) -> Chart:
-    """`log` names the axis that is logarithmic. Every y is positive."""
+    """Lays out a chart of `lines`. `log` names the logarithmic axis, "x" or "y". Every y must be positive."""
     xs, ys = [p.x for line in lines.values() for p in line], [p.y for line in lines.values() for p in line]
     if log == "y":
         low, high = math.floor(math.log10(min(ys))), math.floor(math.log10(max(ys))) + 1

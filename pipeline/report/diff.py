@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
-
-from pipeline.errors import InputError, shortened
-from pipeline.report.tables import TRUST, Table
-from pipeline.runtime.bundle import REPORT_FILE
+from pipeline.base.errors import InputError, shortened
+from pipeline.bundle.bundle import REPORT_FILE, read
+from pipeline.bundle.manifest import TRUST
+from pipeline.bundle.report import Latency, Profile, Report
+from pipeline.report.tables import Table
 
 # Differences below these are the timer's and float32's own noise.
 LEAST_MS, LEAST_ERROR = 0.002, 1e-6
@@ -25,78 +25,6 @@ class Allowance:
     error: float
 
 
-class _Part(BaseModel):
-    """What is read of a report. Its file may be anything."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-
-class _Point(_Part):
-    dims: dict[str, int]
-    median_ms: PositiveFloat
-    device_memory_bytes: int
-
-
-class _Timed(_Part):
-    name: str
-    ms: float
-    stage: str = ""
-
-
-class _Profile(_Part):
-    device: str
-    shapes: list[_Point]
-    sweep: list[_Point]
-    ops_dims: dict[str, int]
-    ops: list[_Timed]
-
-
-class _Result(_Part):
-    relative_error: float
-
-
-class _Case(_Part):
-    outputs: dict[str, _Result]
-
-
-class _Verification(_Part):
-    data: str
-    cases: list[_Case]
-
-
-class _Op(_Part):
-    name: str
-    op: str
-    precision: str
-    impl: str
-
-
-class _Report(_Part):
-    backend: str
-    verified: Literal["no", "simulated", "gpu"]
-    tools: dict[str, str]
-    size_bytes: int
-    verification: _Verification | None
-    profile: _Profile | None
-    ops: list[_Op]
-    config: dict[str, Any]
-
-    def points(self) -> dict[str, _Point]:
-        points = [*self.profile.sweep, *self.profile.shapes] if self.profile else []
-        return {" ".join(f"{k}={v}" for k, v in sorted(p.dims.items())) or "static": p for p in points}
-
-    def errors(self) -> dict[str, float]:
-        """The largest of each output."""
-        errors: dict[str, float] = {}
-        for case in self.verification.cases if self.verification else ():
-            errors |= {name: max(errors.get(name, 0), found.relative_error) for name, found in case.outputs.items()}
-        return errors
-
-    def facts(self) -> dict[str, Any]:
-        device = {"device": self.profile.device} if self.profile else {}
-        return {"backend": self.backend, "verified": self.verified, **device, **self.tools}
-
-
 @dataclass(frozen=True)
 class Figure:
     name: str
@@ -109,7 +37,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class Change:
-    """None stands for absent."""
+    """A value that differs between two builds. None stands for absent."""
 
     kind: str
     name: str
@@ -122,7 +50,7 @@ class Difference:
     figures: list[Figure] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     regressions: list[str] = field(default_factory=list)
-    """With what the first build shows and the second cannot, so that a check never passes for want of a figure."""
+    """A figure that only the first build has counts as a regression, so that missing data never passes the check."""
     remarks: list[str] = field(default_factory=list)
 
     def judge(
@@ -135,20 +63,34 @@ class Difference:
             self.regressions.append(f"{name} ({of}) went {growth}, and the limit is +{percent:g}%")
 
 
-def _read(path: Path) -> _Report:
+def _read(path: Path) -> Report:
     file = path / REPORT_FILE if path.is_dir() else path
     try:
-        return _Report.model_validate_json(file.read_bytes())
+        return read(Report, file)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}. Give a bundle, or its {REPORT_FILE}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
-        raise InputError(f"{file} is not a report of this release ({cause}). Rebuild the bundle") from None
+
+
+def _points(profile: Profile) -> dict[str, Latency]:
+    points = [*profile.sweep, *profile.shapes]
+    return {" ".join(f"{k}={v}" for k, v in sorted(p.dims.items())) or "static": p for p in points}
+
+
+def _errors(report: Report) -> dict[str, float]:
+    """Returns the largest relative error of each output."""
+    errors: dict[str, float] = {}
+    for name, found in report.errors():
+        errors[name] = max(errors.get(name, 0), found.relative_error)
+    return errors
+
+
+def _facts(report: Report) -> dict[str, str]:
+    device = {"device": report.profile.device} if report.profile else {}
+    return {"backend": report.backend, "verified": report.verified, **device, **report.tools}
 
 
 def _flat(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """By the keys that `--set` takes."""
+    """Yields a config's values by the keys that `--set` takes."""
     if isinstance(tree, list) and tree and all(isinstance(item, dict) for item in tree):
         tree = {str(item.get("name", index)): item for index, item in enumerate(tree)}
     if isinstance(tree, dict) and tree:
@@ -163,7 +105,7 @@ def _changes(kind: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> 
     return [Change(kind, name, before.get(name), after.get(name)) for name in names]
 
 
-def _speed(a: _Report, b: _Report, allowance: Allowance, found: Difference) -> None:
+def _speed(a: Report, b: Report, allowance: Allowance, found: Difference) -> None:
     if not a.profile:
         return found.remarks.append(f"speed is not compared: {'A was not' if b.profile else 'neither was'} profiled")
     if not b.profile:
@@ -171,7 +113,7 @@ def _speed(a: _Report, b: _Report, allowance: Allowance, found: Difference) -> N
     if a.profile.device != b.profile.device:
         message = f"speed cannot be compared: A was timed on {a.profile.device}, and B on {b.profile.device}"
         return found.regressions.append(message)
-    before, after = a.points(), b.points()
+    before, after = _points(a.profile), _points(b.profile)
     if not (shared := {shape: (before[shape], after[shape]) for shape in before if shape in after}):
         return found.regressions.append("speed cannot be compared: A and B were timed at no shape in common")
     if lost := [shape for shape in before if shape not in after]:
@@ -191,12 +133,12 @@ def _speed(a: _Report, b: _Report, allowance: Allowance, found: Difference) -> N
     return None
 
 
-def _accuracy(a: _Report, b: _Report, allowance: Allowance, found: Difference) -> None:
+def _accuracy(a: Report, b: Report, allowance: Allowance, found: Difference) -> None:
     if TRUST.index(b.verified) < TRUST.index(a.verified):
         found.regressions.append(f"verified went from {a.verified} to {b.verified}")
     if a.verification and b.verification and a.verification.data != b.verification.data:
         found.remarks.append(f"A was verified on {a.verification.data}, and B on {b.verification.data}")
-    before, after = a.errors(), b.errors()
+    before, after = _errors(a), _errors(b)
     if not before:
         found.remarks.append("error is not compared: A was not verified")
     for name, error in before.items():
@@ -207,7 +149,7 @@ def _accuracy(a: _Report, b: _Report, allowance: Allowance, found: Difference) -
 
 
 def diff_builds(first: Path, second: Path, allowance: Allowance) -> Difference:
-    """Each is a bundle, or its report. Time in a stage and size are shown, and not judged."""
+    """Compares two bundles, or their reports. Time in a stage and size are shown, and not judged."""
     for name, percent in vars(allowance).items():
         if not percent >= 0:
             raise InputError(f"--max-{name} must be a percentage, 0 or more; found {percent}")
@@ -215,14 +157,14 @@ def diff_builds(first: Path, second: Path, allowance: Allowance) -> Difference:
     _speed(a, b, allowance, found)
     _accuracy(a, b, allowance, found)
     found.figures.append(Figure("size", "engine", "MiB", a.size_bytes / 2**20, b.size_bytes / 2**20))
-    found.changes += _changes("build", a.facts(), b.facts())
+    found.changes += _changes("build", _facts(a), _facts(b))
     found.changes += _changes("config", dict(_flat(a.config)), dict(_flat(b.config)))
     found.changes += _changes("op", *({op.name: f"{op.op} {op.precision} {op.impl}" for op in r.ops} for r in (a, b)))
     return found
 
 
 def diff_tables(found: Difference) -> list[Table]:
-    """Ops that changed in the same way share a row."""
+    """Returns the tables of figures and of changes. Ops that changed in the same way share a row."""
     figures = [
         [
             f"{figure.name}, {figure.unit}".removesuffix(", "),

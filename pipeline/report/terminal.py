@@ -2,14 +2,14 @@
 
 import sys
 
+from pipeline.bundle.bundle import PAGE_FILE, Bundle
 from pipeline.report.tables import Table, latency_table, op_table, remarks, verification_table
-from pipeline.runtime.bundle import PAGE_FILE, Bundle
 
 SLOWEST = 10
 
 
 def _plain(table: Table) -> str:
-    """One line for each row, however long, with no colour or box drawing."""
+    """Returns one line for each row, however long, with no colour or box drawing."""
     widths = [max(map(len, column)) for column in zip(table.columns, *table.rows, strict=True)]
     lines = [
         "  ".join(
@@ -40,13 +40,13 @@ def print_table(table: Table) -> None:
 
 def print_report(bundle: Bundle) -> None:
     report = bundle.report
-    if (report["verification"] or {}).get("cases"):
-        print_table(verification_table(report["verification"], report["backend"]))
-    if report["profile"]:
-        print_table(latency_table(report["profile"]))
-        print_table(op_table(report["profile"], SLOWEST))
+    if report.verification and report.verification.cases:
+        print_table(verification_table(report.verification, report.backend))
+    if report.profile:
+        print_table(latency_table(report.profile))
+        print_table(op_table(report.profile, SLOWEST))
     print()
     for remark in remarks(report):
         print(remark)
     print(f"report: {bundle.path / PAGE_FILE}")
-    print(f"bundle: {bundle.path} (back end {report['backend']}, verified: {report['verified']})")
+    print(f"bundle: {bundle.path} (back end {report.backend}, verified: {report.verified})")

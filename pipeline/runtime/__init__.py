@@ -1,1 +1,1 @@
-"""Loads and runs a bundle. Imports none of the build-time code."""
+"""Loads and runs a bundle. This package imports none of the build-time code."""

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from pipeline.dtypes import DTYPES, numpy_dtype
-from pipeline.runtime.gpu import Event, Stream, ok
+from pipeline.base.dtypes import DTYPES, numpy_dtype
+from pipeline.runtime.gpu import Event, ResultPool, Stream, ok
 
 CUDA = 2
 CUDA_MANAGED = 13
@@ -42,7 +42,7 @@ _contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 
 @dataclass(slots=True)
 class View:
-    """Someone else's array. It stays alive as long as the view does."""
+    """An array that another library owns. The view keeps it alive."""
 
     owner: object
     device: int
@@ -50,9 +50,9 @@ class View:
     dtype: str
     shape: tuple[int, ...]
     strides: list[int] | None
-    """In elements; None if it is contiguous."""
+    """The strides in elements, or None if the array is contiguous."""
     writer: int | None = None
-    """The stream that its owner works on, if the reader must order itself after it."""
+    """The stream that writes the array, if a reader must wait for that stream."""
 
 
 class _Exchange(ctypes.Structure):
@@ -77,26 +77,34 @@ def _exchange(kind: type) -> _Exchange | None:
     return exchange if exchange and exchange.major == 1 and exchange.describe else None
 
 
+def _is_negated(array: Any) -> bool:
+    """Tells whether PyTorch holds the array's negation as a lazy flag, which DLPack does not carry."""
+    return hasattr(array, "is_neg") and array.is_neg()
+
+
+def resolved(array: Any) -> Any:
+    """Returns the array, or a copy of it if its memory does not hold its values."""
+    return array.resolve_neg() if _is_negated(array) else array
+
+
 def on_gpu(array: Any, stream: Stream) -> View | None:
-    """A view of an array that is on a GPU. Unless it names a `writer`, `stream` may read it."""
+    """Returns a view of an array, or None if it is not on a GPU. `stream` must wait for the view's `writer`, if any."""
     if exchange := _exchange(type(array)):  # type: ignore[arg-type]
         exchange.describe(array, tensor := _Tensor())
         if tensor.device_type not in (CUDA, CUDA_MANAGED):
             return None
         exchange.current_stream(CUDA, tensor.device_id, writer := ctypes.c_void_p())
         return _view(array, tensor, writer.value or 0)
-    kind, index = (
-        array.__dlpack_device__()
-        if hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray)
-        else (None, None)
-    )
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+        return None
+    kind, index = array.__dlpack_device__()
     if kind not in (CUDA, CUDA_MANAGED):
         return None
     return view(array.__dlpack__(stream=stream.address if index == stream.gpu.index else -1))
 
 
-class Glancer:
-    """Tells, in few steps, whether arrays are laid out just like some that have been checked. One thread at a time."""
+class LayoutReader:
+    """Reads a cheap key of the inputs' layout, so that a repeated call can skip its checks. It is not thread-safe."""
 
     _header = struct.Struct("QQiI16xQ")
 
@@ -104,11 +112,16 @@ class Glancer:
         self._device, self._tensor, self._writer = device, _Tensor(), ctypes.c_void_p()
 
     def __call__(self, arrays: Mapping[str, Any]) -> tuple[tuple, int]:
-        """Their names, addresses, devices, types, shapes and strides, and the stream that writes them. Or nothing."""
+        """Returns the arrays' names, addresses, devices, types, shapes and strides, and the stream that writes them.
+
+        The layout is empty unless all of them are on a GPU, and have DLPack's fast exchange.
+        """
         tensor, first = self._tensor, None
         layout: list[object] = []
         for name, array in arrays.items():
             if not (exchange := _exchange(type(array))) or exchange is not (first := first or exchange):  # type: ignore[arg-type]
+                return (), 0
+            if _is_negated(array):
                 return (), 0
             exchange.describe(array, tensor)
             header = self._header.unpack_from(tensor)
@@ -125,7 +138,11 @@ def view(capsule: object) -> View:
 
 def _view(owner: object, tensor: _Tensor, writer: int | None = None) -> View:
     shape = tuple(tensor.shape[: tensor.rank])
-    strides = tensor.strides[: tensor.rank] if tensor.strides else []
+    # CuPy divides a negative stride in bytes as an unsigned number. Wrapping the product to 64 bits restores it.
+    width = max(tensor.bits // 8, 1)
+    strides = (
+        [ctypes.c_int64(s * width).value // width for s in tensor.strides[: tensor.rank]] if tensor.strides else []
+    )
     step, contiguous = 1, True
     for size, stride in zip(reversed(shape), reversed(strides), strict=False):
         contiguous &= size == 1 or stride == step
@@ -136,7 +153,10 @@ def _view(owner: object, tensor: _Tensor, writer: int | None = None) -> View:
 
 
 def capsule(owner: object, pointer: int, shape: tuple[int, ...], dtype: str, device: tuple[int, int]) -> object:
-    """NumPy makes the capsule, and so keeps `owner` alive with a deleter in C; it never reads the memory."""
+    """Returns a DLPack capsule of the memory at `pointer`.
+
+    NumPy makes the capsule, and so keeps `owner` alive with a deleter in C. It never reads the memory.
+    """
     interface = {"version": 3, "data": (pointer, False), "shape": shape, "typestr": f"<u{DTYPES[dtype].size}"}
     made = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).__dlpack__()
     tensor = _Tensor.from_address(_contents(made, b"dltensor"))
@@ -146,7 +166,7 @@ def capsule(owner: object, pointer: int, shape: tuple[int, ...], dtype: str, dev
 
 
 def download(array: View, stream: Stream) -> np.ndarray:
-    """A strided array's values, on the host."""
+    """Copies a strided array's values to the host."""
     assert array.strides
     dtype = numpy_dtype(array.dtype)
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
@@ -157,27 +177,34 @@ def download(array: View, stream: Stream) -> np.ndarray:
     return np.ndarray(array.shape, dtype, span, -first * dtype.itemsize, [s * dtype.itemsize for s in array.strides])
 
 
-def _free(pointer: int, ready: Event, readers: set[int]) -> None:
-    """In the order of the default stream, after the writer and every reader. Other readers' streams may be gone."""
-    cu.cuStreamWaitEvent(cu.CU_STREAM_LEGACY, ready.handle, 0)
-    if readers - {cu.CU_STREAM_LEGACY}:
-        cu.cuCtxSynchronize()
-    cu.cuMemFreeAsync(pointer, cu.CU_STREAM_LEGACY)
-
-
 class CudaArray:
     """A result on the GPU. `torch.from_dlpack` and `cupy.from_dlpack` take it without a copy."""
 
-    def __init__(self, source: int, shape: tuple[int, ...], dtype: str, stream: Stream, pool: Any) -> None:
-        """Copies from `source`, in the order of `stream`."""
-        self.shape, self.dtype, self._gpu = shape, dtype, stream.gpu
+    def __init__(
+        self, source: int, shape: tuple[int, ...], dtype: str, stream: Stream, pool: ResultPool, padded: tuple[int, ...]
+    ) -> None:
+        """Allocates the array from `pool`, and enqueues a copy on `stream`.
+
+        The address `source` holds an array of the shape `padded`, and this one is its leading part along each axis.
+        """
+        self.shape, self.dtype, self._gpu, self._pool = shape, dtype, stream.gpu, pool
         self.nbytes = math.prod(shape) * DTYPES[dtype].size
-        self._readers: set[int] = set()
-        self.pointer = int(ok(cu.cuMemAllocFromPoolAsync(self.nbytes, pool, stream.handle)))
+        self.pointer = pool.allocate(self, max(self.nbytes, 1), stream)
         self._ready = Event(stream.gpu)
-        stream.gpu.owns(self, _free, self.pointer, self._ready, self._readers)
-        stream.copy(self.pointer, source, self.nbytes)
+        if shape[1:] == padded[1:]:
+            stream.copy(self.pointer, source, self.nbytes)
+        elif self.nbytes:
+            self._copy_runs(source, padded, stream)
         stream.record(self._ready)
+
+    def _copy_runs(self, source: int, padded: tuple[int, ...], stream: Stream) -> None:
+        """Copies a leading part that is not contiguous, one contiguous run at a time."""
+        last = max(axis for axis, length in enumerate(self.shape) if length != padded[axis])
+        run, pitch = (math.prod(shape[last:]) * DTYPES[self.dtype].size for shape in (self.shape, padded))
+        for number, index in enumerate(np.ndindex(self.shape[:last])):
+            stream.copy(
+                self.pointer + number * run, source + int(np.ravel_multi_index(index, padded[:last])) * pitch, run
+            )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._gpu.index
@@ -188,20 +215,19 @@ class CudaArray:
         if copy or (dl_device and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a CudaArray is only shared as it is; use .numpy() for a copy on the host")
         reader = stream or cu.CU_STREAM_LEGACY
-        self._readers.add(reader)
         with self._gpu:
-            ok(
-                cu.cuEventSynchronize(self._ready.handle)
-                if reader < 0
-                else cu.cuStreamWaitEvent(reader, self._ready.handle, 0)
-            )
+            if reader < 0:
+                self._ready.synchronize()
+            else:
+                ok(cu.cuStreamWaitEvent(reader, self._ready.handle, 0))
         return capsule(self, self.pointer, self.shape, self.dtype, self.__dlpack_device__())
 
     def numpy(self) -> np.ndarray:
         array = np.empty(self.shape, numpy_dtype(self.dtype))
         with self._gpu:
-            ok(cu.cuEventSynchronize(self._ready.handle))
-            ok(cu.cuMemcpyDtoH(array.ctypes.data, self.pointer, self.nbytes))
+            self._ready.synchronize()
+            self._pool.stream.copy(array.ctypes.data, self.pointer, self.nbytes)
+            self._pool.stream.synchronize()
         return array
 
     def __repr__(self) -> str:

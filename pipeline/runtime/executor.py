@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from pipeline.runtime.gpu import Stream
+from pipeline.base.targets import Target
+from pipeline.bundle.bundle import Bundle
+from pipeline.bundle.manifest import Manifest
+from pipeline.runtime.gpu import Gpu, Stream
 
 
 class Program(Protocol):
@@ -12,13 +15,24 @@ class Program(Protocol):
     scratch_bytes: int
 
     def enqueue(self, pointers: Mapping[str, int], scratch: int, stream: Stream) -> None:
-        """`pointers` are those of the network's inputs and outputs. It leaves the inputs as they are."""
+        """Enqueues one run, which does not modify the inputs. `pointers` has the address of each input and output."""
 
     def time_ops(self, pointers: Mapping[str, int], scratch: int, stream: Stream, runs: int) -> dict[str, float]:
-        """Milliseconds for each op as built."""
+        """Returns the milliseconds of each op as built."""
 
 
 class Executor(Protocol):
     weight_bytes: int
 
+    def __init__(self, bundle: Bundle, gpu: Gpu, stream: Stream) -> None: ...
+
+    @classmethod
+    def check_machine(cls, manifest: Manifest, gpu: Gpu) -> None:
+        """Raises MachineError unless this machine can run the bundle. It loads none of the bundle's code."""
+
     def program(self, dims: Mapping[str, int], profile: int, stream: Stream) -> Program: ...
+
+
+def mismatch(manifest: Manifest, gpu: Gpu) -> str:
+    """Returns the part of an error message that sets the bundle's architectures against this GPU's."""
+    return f"for {Target(manifest.architectures)}, but the {gpu.name} is sm_{gpu.architecture}"

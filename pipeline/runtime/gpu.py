@@ -1,9 +1,12 @@
 """The CUDA driver: devices, memory, streams, graphs and timing."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
+import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,11 +14,13 @@ from typing import Any, Self
 import numpy as np
 from cuda.bindings import driver as cu
 
-from pipeline.errors import MachineError, PipelineError
+from pipeline.base.errors import MachineError, PipelineError
+
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def ok(result: tuple[Any, ...]) -> Any:
-    """The value of a driver call, or an error."""
+    """Returns the value of a driver call, or raises its error."""
     if not result[0]:
         return result[1] if len(result) == 2 else result[1:]
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -23,9 +28,23 @@ def ok(result: tuple[Any, ...]) -> Any:
     raise PipelineError(f"CUDA failed with {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}")
 
 
+class _Thread(threading.local):
+    """A thread's stream capture modes from before each `with gpu:` that it is inside."""
+
+    def __init__(self) -> None:
+        self.capture_modes: list[Any] = []
+
+
+_thread = _Thread()
+
+
 @dataclass(frozen=True)
 class Gpu:
-    """`with gpu:` makes its primary context, which PyTorch and CuPy share, current."""
+    """A CUDA device. `with gpu:` makes its primary context, which PyTorch and CuPy share, current.
+
+    It also relaxes the thread's stream capture mode. In the default mode, allocating, freeing or waiting would
+    invalidate a capture that any other thread has begun, as `torch.cuda.graph` does.
+    """
 
     index: int
     name: str
@@ -37,16 +56,17 @@ class Gpu:
 
     def __enter__(self) -> Self:
         ok(cu.cuCtxPushCurrent(self.context))
+        _thread.capture_modes.append(cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1])
         return self
 
     def __exit__(self, *_: object) -> None:
+        cu.cuThreadExchangeStreamCaptureMode(_thread.capture_modes.pop())
         cu.cuCtxPopCurrent()
 
     def release(self, function: Callable[..., object], *handles: object) -> None:
-        """Frees something from a finalizer, which may run on any thread."""
-        cu.cuCtxPushCurrent(self.context)
-        function(*handles)
-        cu.cuCtxPopCurrent()
+        """Frees something from a finalizer, which may run on any thread, or in a forked process that has no context."""
+        with contextlib.suppress(PipelineError), self:
+            function(*handles)
 
     def owns(self, holder: object, function: Callable[..., object], *handles: object) -> None:
         """Calls `function` when `holder` is collected. At exit, the driver cleans up."""
@@ -74,7 +94,7 @@ def get_gpu(index: int = 0) -> Gpu:
 
 
 def find_gpu() -> Gpu | str:
-    """The first GPU, or why there is none."""
+    """Returns the first GPU, or why there is none."""
     try:
         return get_gpu()
     except MachineError as error:
@@ -116,7 +136,7 @@ class Graph:
 
 class Stream:
     def __init__(self, gpu: Gpu, address: int | None = None) -> None:
-        """A new stream, or else someone else's at `address`."""
+        """Creates a stream, or else wraps someone else's at `address`."""
         if address is None:
             address = int(ok(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
             gpu.owns(self, cu.cuStreamDestroy, address)
@@ -126,7 +146,8 @@ class Stream:
         ok(cu.cuStreamSynchronize(self.handle))
 
     def copy(self, to: int, source: int, nbytes: int) -> None:
-        ok(cu.cuMemcpyAsync(to, source, nbytes, self.handle))
+        if nbytes:
+            ok(cu.cuMemcpyAsync(to, source, nbytes, self.handle))
 
     def record(self, event: Event) -> None:
         ok(cu.cuEventRecord(event.handle, self.handle))
@@ -139,7 +160,7 @@ class Stream:
 
     def capture(self, enqueue: Callable[[], object]) -> Graph:
         # Relaxed, because Python may free another engine's memory at any moment.
-        ok(cu.cuStreamBeginCapture(self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        ok(cu.cuStreamBeginCapture(self.handle, _RELAXED))
         try:
             enqueue()
         finally:
@@ -151,7 +172,7 @@ class Stream:
             cu.cuGraphDestroy(graph)
 
     def time(self, enqueue: Callable[[], object], warmup: int, runs: int) -> list[float]:
-        """Milliseconds on the GPU for each of `runs` calls, queued back to back."""
+        """Returns the GPU time, in milliseconds, of each of `runs` calls that are queued back to back."""
         events = [Event(self.gpu, timed=True) for _ in range(runs + 1)]
         for _ in range(warmup):
             enqueue()
@@ -163,17 +184,64 @@ class Stream:
         return [start.milliseconds_to(end) for start, end in itertools.pairwise(events)]
 
 
-@functools.cache
-def result_pool(gpu: Gpu) -> Any:
-    """Memory for results. It keeps up to 256 MiB of what is freed, so that calls do not wait for the system."""
-    properties = cu.CUmemPoolProps()
-    properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = gpu.index
-    pool = ok(cu.cuMemPoolCreate(properties))
-    ok(
-        cu.cuMemPoolSetAttribute(
-            pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, cu.cuuint64_t(256 << 20)
-        )
-    )
-    return pool
+class ResultPool:
+    """The memory of results, which is reused only after every stream on the device has finished reading it.
+
+    A reader may hand a result to a stream that DLPack never names, and PyTorch's `record_stream` ignores any tensor
+    that came through DLPack. So dropped results are set aside, and one wait for the device frees many of them.
+    """
+
+    MAX_DROPPED, MAX_DROPPED_BYTES = 256, 128 << 20
+    KEPT_BYTES = 256 << 20
+    """The pool keeps this much of what is freed, so that calls do not wait for the system."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = gpu.index
+        self.handle = ok(cu.cuMemPoolCreate(properties))
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        ok(cu.cuMemPoolSetAttribute(self.handle, threshold, cu.cuuint64_t(self.KEPT_BYTES)))
+        self.stream = Stream(gpu)
+        # This shares the driver's block with the allocation that `_free_waiting` makes, so that one maps no memory.
+        self._anchor = DeviceBuffer(gpu, 1)
+        self._dropped: deque[tuple[int, int]] = deque()
+        self._waiting: list[int] = []
+        self._waiting_bytes = 0
+        self._lock = threading.Lock()
+
+    def allocate(self, holder: object, nbytes: int, stream: Stream) -> int:
+        """Returns memory that `stream` may write, and that lives at least as long as `holder`."""
+        pointer = int(ok(cu.cuMemAllocFromPoolAsync(nbytes, self.handle, stream.handle)))
+        weakref.finalize(holder, self._drop, pointer, nbytes).atexit = False
+        return pointer
+
+    def _drop(self, pointer: int, nbytes: int) -> None:
+        # A finalizer may interrupt the thread that holds the lock, so it leaves its work to that thread.
+        self._dropped.append((pointer, nbytes))
+        while self._dropped and self._lock.acquire(blocking=False):
+            try:
+                self._set_aside()
+            finally:
+                self._lock.release()
+
+    def _set_aside(self) -> None:
+        while self._dropped:
+            pointer, nbytes = self._dropped.popleft()
+            self._waiting.append(pointer)
+            self._waiting_bytes += nbytes
+        if len(self._waiting) >= self.MAX_DROPPED or self._waiting_bytes >= self.MAX_DROPPED_BYTES:
+            self.stream.gpu.release(self._free_waiting)
+
+    def _free_waiting(self) -> None:
+        # Freeing a plain allocation waits for every stream. Unlike cuCtxSynchronize and cuCtxRecordEvent, it does not
+        # invalidate the stream captures that are under way.
+        ok(cu.cuMemFree(ok(cu.cuMemAlloc(1))))
+        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        for pointer in waiting:
+            cu.cuMemFreeAsync(pointer, self.stream.handle)
+        self.stream.synchronize()  # which is when the pool gives back what it does not keep
+
+
+result_pool = functools.cache(ResultPool)

@@ -1,39 +1,36 @@
 """The `cuda` back end at run time: launches the plan's plugins in order."""
 
 import itertools
-import json
 import statistics
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from pipeline.runtime.bundle import PLAN_FILE, WEIGHTS_FILE, Bundle
+from pipeline.base.errors import MachineError
+from pipeline.base.specs import Spec
+from pipeline.base.targets import Target
+from pipeline.bundle.bundle import WEIGHTS_FILE, Bundle
+from pipeline.bundle.manifest import Manifest
+from pipeline.bundle.plan import Step
+from pipeline.runtime.executor import mismatch
 from pipeline.runtime.gpu import DeviceBuffer, Event, Gpu, Stream, ok
 from pipeline.runtime.memory import Lifetime, place
-from pipeline.runtime.plugins import Call, Plugin, PluginSpec
-from pipeline.specs import Spec
-
-
-@dataclass(frozen=True)
-class Step:
-    plugin: Plugin
-    tensors: list[str]
-    """The inputs that are present, then the outputs."""
+from pipeline.runtime.plugins import Call, Plugin
 
 
 def share_buffers(
-    steps: Sequence[tuple[PluginSpec, Sequence[str]]], outputs: Collection[str]
+    steps: Sequence[Step], outputs: Collection[str]
 ) -> tuple[dict[str, tuple[Spec, int, int]], dict[str, str]]:
-    """The buffers, each with its first and last step, and the buffer of each tensor between the steps.
+    """Returns the buffers, each with its first and last step, and the buffer of each tensor between the steps.
 
     A result that is computed in place takes its operand's buffer, unless that is still needed.
     """
-    last_use = {name: index for index, (_, tensors) in enumerate(steps) for name in tensors}
+    last_use = {name: index for index, step in enumerate(steps) for name in step.tensors}
     buffers: dict[str, tuple[Spec, int, int]] = {}
     homes: dict[str, str] = {}
-    for index, (plugin, tensors) in enumerate(steps):
+    for index, step in enumerate(steps):
+        plugin, tensors = step.plugin, step.tensors
         sources = {output: tensors[sum(map(bool, plugin.inputs[:operand]))] for output, operand in plugin.aliases}
         for number, (name, spec) in enumerate(zip(tensors[-len(plugin.outputs) :], plugin.outputs, strict=True)):
             if name in outputs:
@@ -47,28 +44,36 @@ def share_buffers(
 
 class Launcher:
     def __init__(self, bundle: Bundle, gpu: Gpu, stream: Stream) -> None:
-        plan = json.loads((bundle.path / PLAN_FILE).read_bytes())
-        self.steps = [Step(Plugin(PluginSpec.load(step["plugin"])), step["tensors"]) for step in plan["steps"]]
-        self.tuned = [entry for entry in plan["tuned"] if entry["gpu"] == gpu.name]
+        plan = bundle.plan
+        self.steps, self.plugins = plan.steps, [Plugin(step.plugin) for step in plan.steps]
+        self.tuned = [entry for entry in plan.tuned if entry.gpu == gpu.name]
         weights = np.fromfile(bundle.path / WEIGHTS_FILE, np.uint8)
         self.weight_bytes = weights.nbytes
         self._memory = DeviceBuffer(gpu, weights.nbytes)
         if weights.nbytes:
             stream.copy(self._memory.pointer, weights.ctypes.data, weights.nbytes)
             stream.synchronize()
-        self.weights = {name: self._memory.pointer + offset for name, offset in plan["weights"].items()}
-        specs = [(step.plugin.spec, step.tensors) for step in self.steps]
-        self.buffers, self.homes = share_buffers(specs, bundle.manifest["outputs"])
+        self.weights = {weight.name: self._memory.pointer + weight.offset for weight in plan.weights}
+        self.buffers, self.homes = share_buffers(plan.steps, bundle.manifest.outputs)
+
+    @classmethod
+    def check_machine(cls, manifest: Manifest, gpu: Gpu) -> None:
+        if manifest.plugins and not Target(manifest.architectures).runs_on(gpu.architecture):
+            advice = "Rebuild it here, or list this GPU in builder.architectures"
+            raise MachineError(f"the bundle's plugins are {mismatch(manifest, gpu)}. {advice}")
 
     def program(self, dims: Mapping[str, int], profile: int, stream: Stream) -> "Launches":
-        return Launches(self, dims, next((entry["tactics"] for entry in self.tuned if entry["dims"] == dims), {}))
+        return Launches(self, dims, next((entry.tactics for entry in self.tuned if entry.dims == dims), {}))
 
 
 class Launches:
-    def __init__(self, launcher: Launcher, dims: Mapping[str, int], tactics: Mapping[str, int]) -> None:
+    def __init__(self, launcher: Launcher, dims: Mapping[str, int], tactics: Mapping[str, str]) -> None:
         self.launcher = launcher
         self.dims = dims
-        self.calls = [Call(step.plugin, dims, tactics.get(step.plugin.spec.name, 0)) for step in launcher.steps]
+        self.calls = [Call(plugin, dims) for plugin in launcher.plugins]
+        for call in self.calls:
+            if tactic := tactics.get(call.plugin.spec.name):
+                call.use_tactic(tactic)
         lifetimes = [Lifetime(index, call.workspace_bytes(), index, index) for index, call in enumerate(self.calls)]
         lifetimes += [
             Lifetime(name, spec.nbytes(dims), first, last) for name, (spec, first, last) in launcher.buffers.items()
@@ -77,7 +82,7 @@ class Launches:
         self.offsets |= {name: self.offsets[home] for name, home in launcher.homes.items()}
 
     def addresses(self, pointers: Mapping[str, int], scratch: int) -> dict[Hashable, int]:
-        """Of each tensor by name, and of each step's workspace by index."""
+        """Returns the address of each tensor by name, and of each step's workspace by index."""
         placed = {key: scratch + offset for key, offset in self.offsets.items()}
         return dict([*placed.items(), *self.launcher.weights.items(), *pointers.items()])
 
@@ -91,7 +96,7 @@ class Launches:
                 after(index)
 
     def time_ops(self, pointers: Mapping[str, int], scratch: int, stream: Stream, runs: int) -> dict[str, float]:
-        """From events between the launches of one graph. They stop launches overlapping, so times read high."""
+        """Times the ops with events between the launches of one graph. They stop overlap, so times read high."""
         events = [Event(stream.gpu, timed=True) for _ in range(len(self.calls) + 1)]
 
         def mark(index: int) -> None:
@@ -109,4 +114,4 @@ class Launches:
             stream.synchronize()
             samples.append([start.milliseconds_to(end) for start, end in itertools.pairwise(events)])
         medians = map(statistics.median, zip(*samples, strict=True))
-        return {step.plugin.spec.name: median for step, median in zip(self.launcher.steps, medians, strict=True)}
+        return {step.plugin.name: median for step, median in zip(self.launcher.steps, medians, strict=True)}

@@ -13,7 +13,7 @@ class Lifetime(NamedTuple):
     nbytes: int
     first: int
     last: int
-    """The steps that it is alive in, both included."""
+    """The tensor is alive from step `first` to step `last`, both included."""
 
 
 def padded(nbytes: int) -> int:
@@ -21,7 +21,7 @@ def padded(nbytes: int) -> int:
 
 
 def place(lifetimes: Iterable[Lifetime]) -> tuple[dict[Hashable, int], int]:
-    """Each tensor's offset, and the size of the buffer. A tensor takes the first gap that fits."""
+    """Returns each tensor's offset, and the size of the buffer. A tensor takes the first gap that fits."""
     offsets: dict[Hashable, int] = {}
     taken: list[tuple[int, int]] = []
     ending: dict[int, list[tuple[int, int]]] = defaultdict(list)

@@ -2,21 +2,22 @@
 
 import ctypes
 import struct
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from cuda import pathfinder
 
-from pipeline.dims import Size, concrete, evaluate
-from pipeline.dtypes import DTYPES
-from pipeline.errors import InputError, MachineError, PipelineError
-from pipeline.expressions import dump_size, load_size
-from pipeline.specs import FORMATS, Spec
+from pipeline.base.dims import concrete, evaluate
+from pipeline.base.dtypes import DTYPES
+from pipeline.base.errors import InputError, MachineError, PipelineError
+from pipeline.base.specs import FORMATS, Spec
+from pipeline.bundle.plan import PluginSpec
 
 ABI_VERSION = 1
+DEFAULT_TACTIC = "default"
 _DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
 _FORMAT_CODES = {name: code for code, name in enumerate(FORMATS)}
 
@@ -45,43 +46,6 @@ class _RawCall(ctypes.Structure):
     )
 
 
-@dataclass(frozen=True)
-class PluginSpec:
-    """All that a launch needs besides pointers and the dims' values. Plans and TensorRT engines store it."""
-
-    name: str
-    library: str
-    needs: Sequence[str]
-    """NVIDIA libraries that it links to."""
-    attrs: bytes
-    patches: Sequence[tuple[int, Size]]
-    inputs: Sequence[Spec | None]
-    outputs: Sequence[Spec]
-    aliases: Sequence[tuple[int, int]]
-    """Pairs of an output and the input whose memory it may take."""
-
-    def dump(self) -> dict[str, Any]:
-        return vars(self) | {
-            "needs": list(self.needs),
-            "attrs": self.attrs.hex(),
-            "patches": [[offset, dump_size(size)] for offset, size in self.patches],
-            "inputs": [spec and spec.dump() for spec in self.inputs],
-            "outputs": [spec.dump() for spec in self.outputs],
-        }
-
-    @classmethod
-    def load(cls, stored: Mapping[str, Any]) -> Self:
-        parsed = {
-            "needs": tuple(stored["needs"]),
-            "aliases": [tuple(pair) for pair in stored["aliases"]],
-            "attrs": bytes.fromhex(stored["attrs"]),
-            "patches": [(offset, load_size(size)) for offset, size in stored["patches"]],
-            "inputs": [spec and Spec.load(spec) for spec in stored["inputs"]],
-            "outputs": [Spec.load(spec) for spec in stored["outputs"]],
-        }
-        return cls(**{**stored, **parsed})
-
-
 # By file name, which holds a digest of the content. Libraries stay loaded.
 _libraries: dict[str, ctypes.CDLL] = {}
 
@@ -98,6 +62,8 @@ def load_library(path: Path, needs: Sequence[str]) -> ctypes.CDLL:
             raise InputError(f"the plugin {path} was built by another release. Rebuild the bundle")
         for function in ("create", "workspace_size", "tactics", "launch"):
             getattr(library, f"plugin_{function}").restype = ctypes.c_char_p
+        if hasattr(library, "plugin_tactic_name"):
+            library.plugin_tactic_name.restype = ctypes.c_char_p
         _libraries[path.name] = library
     return _libraries[path.name]
 
@@ -118,6 +84,12 @@ class Plugin:
         if message := getattr(self._library, f"plugin_{function}")(*map(ctypes.byref, arguments)):
             raise PipelineError(f"the plugin of op {self.spec.name} failed: {message.decode(errors='replace')}")
 
+    def tactic_name(self, call: _RawCall) -> str:
+        """Returns the name of the call's tactic. A library that exports no names has them named by their index."""
+        export = getattr(self._library, "plugin_tactic_name", None)
+        name = export(ctypes.byref(call)) if export else None
+        return name.decode() if name else str(call.tactic)
+
 
 class Call:
     """A plugin at one set of shapes."""
@@ -136,7 +108,7 @@ class Call:
         self._raw.tactic = tactic
 
     def identity(self) -> tuple[str, str, list[list[int]]]:
-        """Equal for two calls that do the same work."""
+        """Returns a value that is equal for two calls that do the same work."""
         return self.plugin.spec.library, self._attrs.hex(), [tensor.shape[: tensor.rank] for tensor in self._tensors]
 
     def workspace_bytes(self) -> int:
@@ -144,12 +116,28 @@ class Call:
         return size.value
 
     def tactics(self) -> range:
-        """0, the kernel's own choice, and the alternatives."""
+        """Returns the valid tactics. Tactic 0 is the kernel's own choice."""
         self.plugin.invoke("tactics", self._raw, count := ctypes.c_int32())
         return range(count.value + 1)
 
+    def tactic_names(self) -> list[str]:
+        """Returns the name of each of `tactics`, under which plans and the cache store it."""
+        probe, names = _RawCall.from_buffer_copy(self._raw), [DEFAULT_TACTIC]
+        for tactic in self.tactics()[1:]:
+            probe.tactic = tactic
+            names.append(self.plugin.tactic_name(probe))
+        return names
+
+    def use_tactic(self, name: str) -> None:
+        """Selects a tactic by name. A kernel may no longer offer it, as when cuBLASLt is another release."""
+        if name in (names := self.tactic_names()):
+            self._raw.tactic = names.index(name)
+        else:
+            message = f"op {self.plugin.spec.name} has no tactic {name} here, so it uses its default"
+            warnings.warn(f"{message}. Rebuild the bundle to tune it again", stacklevel=2)
+
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        """`pointers` are those of the inputs that are present, then of the outputs."""
+        """Enqueues the kernel. `pointers` has the addresses of the inputs that are present, then of the outputs."""
         for tensor, pointer in zip(self._tensors, pointers, strict=True):
             tensor.data = pointer
         self._raw.workspace, self._raw.stream = workspace, stream

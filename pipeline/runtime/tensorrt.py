@@ -1,40 +1,64 @@
-"""Both editions of TensorRT at run time."""
+"""Runs a bundle's engine with either edition of TensorRT."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pipeline.dims import concrete
-from pipeline.errors import MachineError, PipelineError
+from pipeline.base.dims import concrete
+from pipeline.base.errors import MachineError, PipelineError
+from pipeline.bundle.bundle import ENGINE_FILE, Bundle
+from pipeline.bundle.manifest import Manifest
 from pipeline.runtime import adapter, editions
-from pipeline.runtime.bundle import ENGINE_FILE, Bundle
+from pipeline.runtime.executor import mismatch
 from pipeline.runtime.gpu import Gpu, Stream
-from pipeline.runtime.signature import Signature
 
 SCRATCH_ALIGNMENT = 512
-"""`setDeviceMemory` only logs an error for less, and the engine's buffers are aligned to 256."""
+"""`setDeviceMemory` needs this alignment, and only logs an error without it. The engine's buffers have only 256."""
 
 
 class TensorRT:
+    title, advice = "TensorRT", "Rebuild it on this kind of GPU"
+
     def __init__(self, bundle: Bundle, gpu: Gpu, stream: Stream) -> None:
-        backend, manifest = bundle.manifest["backend"], bundle.manifest
+        self.manifest = manifest = bundle.manifest
+        backend = manifest.backend
         self.trt = trt = editions.load(backend)
-        self.rtx = backend == "tensorrt-rtx"
-        if manifest["plugins"]:
+        if manifest.plugins:
             adapter.register(trt, bundle.path)
         self.logger = editions.start(trt)
         self.runtime = trt.Runtime(self.logger)
         self.engine = self.runtime.deserialize_cuda_engine((bundle.path / ENGINE_FILE).read_bytes())
         if self.engine is None:
-            versions = f"it was built by {manifest['tools'][backend]}, and this is {trt.__version__}"
+            versions = f"it was built by {manifest.tools[backend]}, and this is {trt.__version__}"
             raise MachineError(f"{backend} cannot load the engine ({versions}). Rebuild it here.\n{self.complaints()}")
-        self.signature = Signature.load(manifest)
-        self.ops = [op["name"] for op in manifest["ops"]]
         self.weight_bytes = (bundle.path / ENGINE_FILE).stat().st_size
 
+    @classmethod
+    def check_machine(cls, manifest: Manifest, gpu: Gpu) -> None:
+        """Raises MachineError unless the GPU fits, and the installed release is the one that built the engine.
+
+        Versions are compared loosely, as some sources omit the build number or add `.post1`.
+        """
+        if gpu.architecture not in manifest.architectures:
+            raise MachineError(f"the bundle's {cls.title} engine is {mismatch(manifest, gpu)}. {cls.advice}")
+        backend = manifest.backend
+        built, found = manifest.tools.get(backend, "unknown"), editions.installed_version(backend)
+        if not found or any(a != b for a, b in zip(found.split(".")[:4], built.split("."), strict=False)):
+            here = f"this machine has {found}" if found else "it is not installed"
+            raise MachineError(
+                f"the bundle's engine needs {backend} {built}, and {here}. "
+                f"Rebuild the bundle here, or run: {editions.INSTALL[backend]}=={built}"
+            )
+
+    def runtime_config(self) -> Any:
+        config = self.engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        return config
+
     def complaints(self) -> str:
-        return "\n".join(self.logger.errors)
+        """Returns and clears the errors logged so far, so that a later failure does not repeat them."""
+        return "\n".join([*adapter.take_failures(), *editions.drain(self.logger.errors)])
 
     def expect(self, success: Any, action: str) -> Any:
         if not success:
@@ -45,26 +69,34 @@ class TensorRT:
         return Context(self, dims, profile, stream)
 
 
+class TensorRTRTX(TensorRT):
+    title, advice = "TensorRT-RTX", "Rebuild it with backend: tensorrt or cuda"
+
+    def runtime_config(self) -> Any:
+        """Asks for eager kernel compilation. Otherwise a CUDA graph would capture the slow fallback kernels."""
+        config, strategies = super().runtime_config(), self.trt.DynamicShapesKernelSpecializationStrategy
+        config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        return config
+
+
 class Context:
-    """A captured graph depends on its context's state, so each set of shapes has its own. They share scratch memory."""
+    """An execution context for one set of shapes.
+
+    A captured graph depends on its context's state, so each set of shapes has its own. All share the scratch memory.
+    """
 
     def __init__(self, owner: TensorRT, dims: Mapping[str, int], profile: int, stream: Stream) -> None:
         self.context: Any = None  # attributes are freed in this order, and it must go before its config
-        self.owner, trt = owner, owner.trt
-        self.config = owner.engine.create_runtime_config()
-        self.config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        if owner.rtx:  # or else the graph would keep the slow kernels that stand in while the real ones compile
-            self.config.dynamic_shapes_kernel_specialization_strategy = (
-                trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            )
+        self.owner, self.config = owner, owner.runtime_config()
         self.context = owner.expect(owner.engine.create_execution_context(self.config), "create a context")
         owner.expect(self.context.set_optimization_profile_async(profile, stream.address), "select a profile")
-        for name, spec in owner.signature.inputs.items():
+        for name, spec in owner.manifest.inputs.items():
             owner.expect(self.context.set_input_shape(name, concrete(spec.shape, dims)), f"set the shape of {name}")
-        for name, spec in owner.signature.outputs.items():
+        for name, spec in owner.manifest.outputs.items():
             shape = concrete(spec.shape, dims)
             owner.expect(tuple(self.context.get_tensor_shape(name)) == shape, f"give {name} the shape {list(shape)}")
         self.scratch_bytes = self.context.update_device_memory_size_for_shapes() + SCRATCH_ALIGNMENT
+        owner.expect(self.scratch_bytes < adapter.IMPOSSIBLE_WORKSPACE, "size the plugins' workspace")
         self._bound: object = None
 
     def enqueue(self, pointers: Mapping[str, int], scratch: int, stream: Stream) -> None:
@@ -88,7 +120,7 @@ class Context:
         for _ in range(runs):
             self.enqueue(pointers, scratch, stream)
             stream.synchronize()
-        return by_op(layers, self.owner.ops)
+        return by_op(layers, [op.name for op in self.owner.manifest.ops])
 
 
 def by_op(layers: Mapping[str, float], ops: Iterable[str]) -> dict[str, float]:

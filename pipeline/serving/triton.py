@@ -18,17 +18,20 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from pipeline.errors import InputError, needing_space
-from pipeline.files import file_digest, write_atomically, write_json
-from pipeline.runtime.bundle import ADAPTER_FILE, ENGINE_FILE, MANIFEST_FILE, PLUGINS_FOLDER, Bundle
+from pipeline.backends.selection import BACKENDS
+from pipeline.base.errors import InputError, needing_space
+from pipeline.base.files import file_digest, write_atomically, write_json
+from pipeline.base.targets import Target
+from pipeline.bundle.bundle import ADAPTER_FILE, ENGINE_FILE, MANIFEST_FILE, PLUGINS_FOLDER, Bundle
+from pipeline.bundle.swapping import settle, swap
 from pipeline.runtime.engine import UnverifiedWarning
 from pipeline.serving.triton_config import model_config
-from pipeline.stages.swapping import settle, swap
 
 RECORD_FILE = "export.json"
-"""What the export wrote, with checksums, so that the next one replaces nothing else."""
+"""This file lists what an export wrote, with checksums, so that the next export replaces nothing else."""
 SCRIPT_FILE = "serve.sh"
 REQUIREMENTS = ("cuda-bindings>=13.0,<14", "cuda-pathfinder>=1.3", "ml_dtypes>=0.5", "numpy>=2.1")
+RUNTIME_PACKAGES = ("base", "bundle", "runtime")
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -37,7 +40,7 @@ class Exported:
     model: Path
     script: Path
     backend: str
-    """Triton's."""
+    """The name of Triton's back end."""
     max_batch_size: int
     unbatched: str | None
     """Why requests are not batched."""
@@ -54,14 +57,16 @@ def export_triton(
     python: bool | None = None,
     assume_independent: bool = False,
 ) -> Exported:
-    """`python` says whether a standard TensorRT bundle goes through the Python back end, as the others always do.
+    """Writes a bundle as a model in a Triton repository.
 
-    By default it does if a dim has a `multiple_of`, which Triton's TensorRT back end would not check.
+    `python` says whether a standard TensorRT bundle goes through the Python back end, as the others always do.
+    By default it does if a dim has a `multiple_of`, which Triton's TensorRT back end checks only through plugins,
+    or if the length of an output depends on data, as that back end returns such an output padded.
     """
     bundle, repository = Bundle.open(Path(bundle)), Path(repository)
     bundle.check()
-    manifest, batching = bundle.manifest, bundle.manifest["batching"]
-    name = manifest["name"] if name is None else name
+    manifest, batching = bundle.manifest, bundle.manifest.batching
+    name = manifest.name if name is None else name
     if not re.fullmatch(r"\w[\w.-]{0,200}", name) or name == SCRIPT_FILE:
         raise InputError(f"{name!r} cannot name a model: give --name one of letters, digits, '_', '.' and '-'")
     if instances < 1:
@@ -69,62 +74,66 @@ def export_triton(
     for folder in (repository / name, *(repository / name).parents):
         if folder.exists() and not folder.is_dir():
             raise InputError(f"cannot write a model into {folder}, which is a file")
-    if manifest["verified"] != "gpu":
+    if manifest.verified != "gpu":
         message = f"{bundle.path} has not been verified on a GPU; run `trt-pipeline verify` on one before you serve it"
         warnings.warn(message, UnverifiedWarning, stacklevel=2)
 
     if python is None:
-        python = any(span["multiple_of"] > 1 for profile in manifest["profiles"] for span in profile.values())
-    python = python or manifest["backend"] != "tensorrt"
-    largest = batching["max_batch_size"]
+        stepped = any(span["multiple_of"] > 1 for profile in manifest.profiles for span in profile.values())
+        python = stepped or bool(manifest.trimmed)
+    python = python or BACKENDS[manifest.backend].triton_backend == "python"
+    largest = batching.max_batch_size
     if assume_independent:
-        largest = batching.get("max_batch_size_if_independent", largest)
+        largest = batching.max_batch_size_if_independent or largest
     files: dict[str, Path | str] = {"config.pbtxt": model_config(name, manifest, python, largest, instances)}
     files |= _python_model(bundle) if python else _plan_model(bundle)
     _publish(files, repository, name)
 
-    architectures = ", ".join(f"sm_{number}" for number in manifest["architectures"])
+    architectures = Target(manifest.architectures)
     if python:
         needs = f"a GPU for {architectures}, and: pip install -r {repository / name / 'requirements.txt'}"
     else:
-        needs = f"a GPU for {architectures}, and a Triton release that has TensorRT {manifest['tools'].get('tensorrt')}"
-    reason = None if largest else batching["reason"]
-    if reason and "max_batch_size_if_independent" in batching:
+        needs = f"a GPU for {architectures}, and a Triton release that has TensorRT {manifest.tools.get('tensorrt')}"
+    reason = None if largest else batching.reason
+    if reason and batching.max_batch_size_if_independent is not None:
         reason += ". If it does, export with --assume-independent"
     backend = "python" if python else "tensorrt"
     return Exported(repository / name, repository / SCRIPT_FILE, backend, largest, reason, needs)
 
 
 def _plan_model(bundle: Bundle) -> dict[str, Path | str]:
-    listed = bundle.manifest["files"]
+    listed = bundle.manifest.files
     files: dict[str, Path | str] = {"1/model.plan": bundle.path / ENGINE_FILE}
     files |= {f"1/{name}": bundle.path / name for name in listed if name.startswith(f"{PLUGINS_FOLDER}/")}
-    if bundle.manifest["plugins"] and ADAPTER_FILE not in listed:
+    if bundle.manifest.plugins and ADAPTER_FILE not in listed:
         from pipeline.compiler.adapter import compile_adapter, find_headers
 
-        files[f"1/{ADAPTER_FILE}"] = compile_adapter(find_headers(bundle.manifest["tools"].get("tensorrt")))
+        files[f"1/{ADAPTER_FILE}"] = compile_adapter(find_headers(bundle.manifest.tools.get("tensorrt")))
     return files
 
 
 def _python_model(bundle: Bundle) -> dict[str, Path | str]:
-    """It carries the runtime, so the server needs none of the build's tools, and the format versions agree."""
-    manifest, backend = bundle.manifest, bundle.manifest["backend"]
+    """Returns the files of a model for Triton's Python back end.
+
+    They include the runtime, so the server needs no build tools, and the format versions agree.
+    """
+    manifest, backend = bundle.manifest, bundle.manifest.backend
     requirements = list(REQUIREMENTS)
-    if any(manifest["plugins"].values()):
+    if any(manifest.plugins.values()):
         requirements.append("nvidia-cublas>=13.0,<14")
-    if backend != "cuda":
-        requirements.append(f"{backend}-cu13=={manifest['tools'].get(backend)}")
-    runtime = [*_PACKAGE.glob("[!_]*.py"), _PACKAGE / "__init__.py", *_PACKAGE.glob("runtime/*.py")]
+    if version := manifest.tools.get(backend):
+        requirements.append(f"{backend}-cu13=={version}")
+    runtime = [_PACKAGE / "__init__.py", *(path for part in RUNTIME_PACKAGES for path in _PACKAGE.glob(f"{part}/*.py"))]
     return {
         "requirements.txt": "\n".join([*requirements, ""]),
         "1/model.py": _PACKAGE / "serving" / "triton_model.py",
-        **{f"1/bundle/{name}": bundle.path / name for name in [*manifest["files"], MANIFEST_FILE]},
+        **{f"1/bundle/{name}": bundle.path / name for name in [*manifest.files, MANIFEST_FILE]},
         **{f"1/pipeline/{path.relative_to(_PACKAGE)}": path for path in runtime},
     }
 
 
 def _written_before(model: Path, names: Collection[str]) -> set[str]:
-    """The files of the last export. Refuses to go on if one that the user made or changed would be lost."""
+    """Returns the files of the last export. Refuses to go on if one that the user made or changed would be lost."""
     try:
         record = dict(json.loads((model / RECORD_FILE).read_bytes())["files"])
     except (OSError, ValueError, LookupError, TypeError):
@@ -140,7 +149,7 @@ def _written_before(model: Path, names: Collection[str]) -> set[str]:
 
 
 def _publish(files: Mapping[str, Path | str], repository: Path, name: str) -> None:
-    """The work is done inside the model's folder, as Triton takes any folder beside it for a model."""
+    """Writes the model's files atomically. The draft is inside its folder, as Triton takes any sibling for a model."""
     model = repository / name
     draft = model / ".exporting"
     model.mkdir(parents=True, exist_ok=True)

@@ -1,14 +1,18 @@
 """Triton's `config.pbtxt` for a bundle."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from pipeline.errors import InputError
-from pipeline.runtime.signature import Signature
-from pipeline.specs import Spec
+from pipeline.base.errors import InputError
+from pipeline.base.specs import Spec
+from pipeline.bundle.signature import Signature
 
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
+
+
+def triton_type(dtype: str) -> str:
+    """Returns the name of a dtype in Triton's protocol."""
+    return _TYPES.get(dtype, dtype.upper())
 
 
 def _quoted(text: str) -> str:
@@ -16,7 +20,7 @@ def _quoted(text: str) -> str:
 
 
 def _tensor(side: str, name: str, spec: Spec, batched: bool, python: bool) -> Iterator[str]:
-    """Triton leaves the batch out of `dims`, and has no tensor without any."""
+    """Yields the lines that declare an input or output. Triton's `dims` omit the batch axis, and cannot be empty."""
     if not spec.shape and not python:
         raise InputError(
             f"Triton's TensorRT back end takes no scalars, and '{name}' is one. Reshape it, or use --python"
@@ -24,20 +28,22 @@ def _tensor(side: str, name: str, spec: Spec, batched: bool, python: bool) -> It
     dims = [size if isinstance(size, int) else -1 for size in spec.shape[batched:]]
     yield f"{side} {{"
     yield f"  name: {_quoted(name)}"
-    yield f"  data_type: TYPE_{_TYPES.get(spec.dtype, spec.dtype.upper())}"
+    yield f"  data_type: TYPE_{triton_type(spec.dtype)}"
     yield f"  dims: {dims or [1]}"
     if batched and not dims:
         yield "  reshape { shape: [] }"
     yield "}"
 
 
-def model_config(name: str, manifest: Mapping[str, Any], python: bool, max_batch_size: int, instances: int) -> str:
-    """With a `max_batch_size` of 0 the shapes are whole, which also stops Triton from turning batching on itself."""
-    signature = Signature.load(manifest)
+def model_config(name: str, signature: Signature, python: bool, max_batch_size: int, instances: int) -> str:
+    """Returns the text of `config.pbtxt`.
+
+    With a `max_batch_size` of 0 the shapes include every axis, which also stops Triton from enabling batching itself.
+    """
     lines = [f"name: {_quoted(name)}"]
     lines += ['backend: "python"'] if python else ['backend: "tensorrt"', 'platform: "tensorrt_plan"']
     lines += [f"max_batch_size: {max_batch_size}"]
-    for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
+    for side, specs in (("input", signature.inputs), ("output", signature.results if python else signature.outputs)):
         for tensor, spec in specs.items():
             lines += _tensor(side, tensor, spec, max_batch_size > 0, python)
     if max_batch_size:

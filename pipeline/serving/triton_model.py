@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE))  # Triton puts it last, where another release would hide this one
 
 import pipeline  # noqa: E402
-from pipeline.dtypes import numpy_dtype  # noqa: E402
+from pipeline.base.dtypes import numpy_dtype  # noqa: E402
 from pipeline.runtime import dlpack  # noqa: E402
 
 Arrays = Mapping[str, np.ndarray]
@@ -52,8 +52,7 @@ class TritonPythonModel:
     def _read(self, request: Any) -> Arrays:
         inputs = {}
         for name, spec in self.engine.signature.inputs.items():
-            tensor = triton.get_input_tensor_by_name(request, name)
-            array = _from_bfloat16(tensor) if spec.dtype == "bfloat16" else tensor.as_numpy()
+            array = _array(triton.get_input_tensor_by_name(request, name))
             inputs[name] = array if spec.rank else array.reshape(())
         self.engine.signature.match([array.shape for array in inputs.values()])
         return inputs
@@ -66,7 +65,7 @@ class TritonPythonModel:
         return [{name: array[a:b] for name, array in outputs.items()} for a, b in zip([0, *ends], ends, strict=False)]
 
     def _response(self, outputs: Arrays) -> Any:
-        return triton.InferenceResponse([_tensor(name, np.atleast_1d(array)) for name, array in outputs.items()])
+        return triton.InferenceResponse([_tensor(name, array) for name, array in outputs.items()])
 
 
 def _failure(error: Exception) -> Any:
@@ -74,14 +73,18 @@ def _failure(error: Exception) -> Any:
     return triton.InferenceResponse(error=triton.TritonError(str(error), code))
 
 
-# Triton hands bfloat16 over only through DLPack, which NumPy refuses for that type.
-def _from_bfloat16(tensor: Any) -> np.ndarray:
+# Tensors pass through DLPack in both directions. Triton's NumPy interface has no bfloat16, and in release 24.10 it is
+# built with pybind11 2.10, which reads every item size of NumPy 2 as 0. There `as_numpy` repeats an input's first
+# element, and `Tensor(name, array)` holds no bytes, both without an error.
+def _array(tensor: Any) -> np.ndarray:
+    """Views an input where it lies, in host memory that Triton keeps for as long as the request."""
     view = dlpack.view(tensor.to_dlpack())
-    content = ctypes.string_at(view.pointer, 2 * math.prod(view.shape))
-    return np.frombuffer(content, numpy_dtype("bfloat16")).reshape(view.shape)
+    dtype = numpy_dtype(view.dtype)
+    content = (ctypes.c_char * (math.prod(view.shape) * dtype.itemsize)).from_address(view.pointer)
+    return np.ndarray(view.shape, dtype, memoryview(content))
 
 
 def _tensor(name: str, array: np.ndarray) -> Any:
-    if array.dtype.name != "bfloat16":
-        return triton.Tensor(name, array)
-    return triton.Tensor.from_dlpack(name, dlpack.capsule(array, array.ctypes.data, array.shape, "bfloat16", CPU))
+    """Wraps an output, which the capsule keeps alive until Triton has copied it. A scalar gains an axis."""
+    array = np.ascontiguousarray(array)
+    return triton.Tensor.from_dlpack(name, dlpack.capsule(array, array.ctypes.data, array.shape, array.dtype.name, CPU))

@@ -1,1 +1,1 @@
-"""validate, compile, build, verify and profile. Each takes the result of the one before; `flow` runs them."""
+"""The stages: validate, compile, build, verify and profile. Each takes the last one's result; `flow` runs them."""

@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends.selection import DEFAULT_ARCHITECTURE, cannot_run, select, within_limits
-from pipeline.checks.calibration import calibrate, needs
+from pipeline.accuracy.calibration import calibrate
+from pipeline.backends.backend import Backend
+from pipeline.backends.selection import select, within_limits
+from pipeline.base.errors import MachineError
+from pipeline.base.logging import note, progress, quiet
+from pipeline.base.targets import DEFAULT_TARGET, Target
+from pipeline.bundle.manifest import ImplSearch
 from pipeline.compiler.adapter import compile_adapter, find_headers
 from pipeline.compiler.cache import PluginCache
-from pipeline.compiler.toolchain import Target, find_toolchain
-from pipeline.compiler.units import Unit, unit_of
+from pipeline.compiler.toolchain import find_toolchain
+from pipeline.compiler.units import Unit, units_of
 from pipeline.config.schema import Settings
-from pipeline.errors import MachineError
-from pipeline.graph.lowering import architecture_conflicts, lower
-from pipeline.graph.network import Network
-from pipeline.report.progress import note, progress, quiet
-from pipeline.runtime import editions
-from pipeline.runtime.compatibility import runs_on
+from pipeline.ir.network import Network
+from pipeline.passes.lowering import architecture_conflicts, lower, needs, with_runnable_precisions
 from pipeline.runtime.gpu import Gpu, find_gpu
 from pipeline.stages.validate import Validated
 
@@ -26,40 +27,33 @@ from pipeline.stages.validate import Validated
 @dataclass(frozen=True)
 class Compiled:
     validated: Validated
-    backend: str
+    backend: Backend
     network: Network
-    """Lowered."""
+    """The network as it was lowered."""
     target: Target
     libraries: dict[Unit, Path]
     gpu: Gpu | str
     """The GPU that can run it here, or why none can."""
     adapter: Path | None = None
     """The C++ adapter, if there are plugins and TensorRT's headers were found."""
-    impl_search: dict[str, Any] | None = None
+    impl_search: ImplSearch | None = None
     """How `impl: auto` was settled, if it was by measurement."""
 
     def variant(self, network: Network) -> "Compiled":
-        """Another form of the config's network, for the same back end."""
+        """Compiles another form of the config's network, for the same back end."""
         with quiet():
             other = _compile(replace(self.validated, network=network), self.backend)
         return replace(other, impl_search=self.impl_search)
 
 
 def calibrated(validated: Validated, lowered: Network) -> tuple[Network, dict[str, Any] | None]:
-    """The network with the thresholds that it needs, if any, and the content of their file."""
+    """Returns the network with the thresholds that it needs, if any, and the content of their file."""
     if not needs(lowered):
         return lowered, None
-    config = validated.config
-    file = config.settings.calibration.file
-    return calibrate(
-        validated.network,
-        lowered,
-        validated.samples("calibration"),
-        config.file(file, "calibration", "file") if file else None,
-    )
+    return calibrate(validated.network, lowered, validated.calibration_samples(), validated.calibration_file())
 
 
-def choose_backend(validated: Validated) -> str:
+def choose_backend(validated: Validated) -> Backend:
     settings = validated.config.settings
     calibrates = bool(settings.calibration.data or settings.calibration.file)
     selection = select(validated.network, settings.backend, find_gpu(), calibrates)
@@ -70,28 +64,29 @@ def choose_backend(validated: Validated) -> str:
 
 def target_for(settings: Settings) -> Target:
     gpu = find_gpu()
-    local = gpu.architecture if isinstance(gpu, Gpu) else DEFAULT_ARCHITECTURE
-    return Target(settings.builder.numbers or (local,), settings.builder.portable)
+    local = (gpu.architecture,) if isinstance(gpu, Gpu) else DEFAULT_TARGET.architectures
+    return Target(settings.builder.numbers or local, settings.builder.portable)
 
 
-def lowered_for(validated: Validated, backend: str) -> Network:
+def lowered_for(validated: Validated, backend: Backend) -> Network:
     settings = validated.config.settings
-    return lower(within_limits(validated.network, backend), backend, settings.builder.fuse, target_for(settings).hopper)
+    network = within_limits(validated.network, backend)
+    return lower(network, backend.capabilities, target_for(settings), settings.builder.fuse)
 
 
 def compile_plugins(validated: Validated) -> Compiled:
-    return _compile(validated, choose_backend(validated))
+    backend = choose_backend(validated)
+    network = with_runnable_precisions(validated.network, backend.capabilities)
+    return _compile(replace(validated, network=network), backend)
 
 
-def _compile(validated: Validated, backend: str) -> Compiled:
+def _compile(validated: Validated, backend: Backend) -> Compiled:
     gpu, target, network = find_gpu(), target_for(validated.config.settings), lowered_for(validated, backend)
-    if problems := architecture_conflicts(network, min(target.architectures)):
+    if problems := architecture_conflicts(network, target):
         raise MachineError(f"op {problems[0].op}: {problems[0].message}")
 
     # The slowest start first.
-    units = sorted(
-        {unit_of(node.kernel): None for node in network.nodes if node.kernel}, key=lambda u: -len(u.libraries)
-    )
+    units = sorted(units_of(network), key=lambda unit: -len(unit.libraries))
     libraries, fresh = {}, 0
     if units:
         cache = PluginCache(find_toolchain(), target)
@@ -107,24 +102,21 @@ def _compile(validated: Validated, backend: str) -> Compiled:
                     advance()
             finally:
                 pool.shutdown(cancel_futures=True)
-    architectures = ", ".join(f"sm_{number}" for number in target.architectures)
-    plugins = (
-        f"{len(units)} plugins for {architectures} ({len(units) - fresh} from the cache)" if units else "no plugins"
-    )
-    note("compile", f"back end {backend}; {len(network.nodes)} ops after fusion; {plugins}")
+    plugins = f"{len(units)} plugins for {target} ({len(units) - fresh} from the cache)" if units else "no plugins"
+    note("compile", f"back end {backend.name}; {len(network.nodes)} ops after fusion; {plugins}")
 
-    if units and isinstance(gpu, Gpu) and not runs_on(target.architectures, gpu):
-        gpu = f"the plugins are for {architectures}, not for the {gpu.name}"
-        if backend == "tensorrt":
+    if units and isinstance(gpu, Gpu) and not target.runs_on(gpu.architecture):
+        gpu = f"the plugins are for {target}, not for the {gpu.name}"
+        if backend.builds_on_gpu:
             advice = "List this GPU in builder.architectures, or set backend=cuda"
             raise MachineError(f"TensorRT runs the plugins while it builds, but {gpu}. {advice}")
     adapter = _adapter(backend) if units else None
-    return Compiled(validated, backend, network, target, libraries, cannot_run(backend, gpu) or gpu, adapter)
+    return Compiled(validated, backend, network, target, libraries, backend.cannot_run(gpu) or gpu, adapter)
 
 
-def _adapter(backend: str) -> Path | None:
-    """A `cuda` bundle gets one too, with which TensorRT can build its network.onnx elsewhere."""
-    headers = find_headers(editions.installed_version(backend) if backend == "tensorrt" else None)
+def _adapter(backend: Backend) -> Path | None:
+    """Compiles the C++ adapter. A `cuda` bundle gets it too, so that TensorRT can build its network elsewhere."""
+    headers = find_headers(backend.version())
     if isinstance(headers, str):
         note("compile", f"no C++ adapter, which only TensorRT without Python needs: {headers}")
         return None

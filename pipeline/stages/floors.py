@@ -1,11 +1,11 @@
-"""The least time that an op could take: its bytes over the memory's peak, or its arithmetic over the cores'."""
+"""Computes an op's roofline floors: its bytes over the peak bandwidth, and its FLOPs over the peak rate."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from cuda.bindings import driver as cu
 
-from pipeline.dims import evaluate
-from pipeline.graph.network import WEIGHT, Network, Node
+from pipeline.ir import Network, Node, evaluate
 from pipeline.runtime.gpu import Gpu, ok
 
 # Operations in one clock of one multiprocessor: dense 16-bit on tensor cores, and float32 on the ordinary ones.
@@ -14,7 +14,7 @@ _OTHERS = (1024, 256)
 
 
 class Floors:
-    """From the GPU's nominal peaks, so no kernel reaches them; one whose data is already in L2 can pass the first."""
+    """The floors come from the GPU's nominal peaks. Only a kernel whose data is already in L2 can beat one."""
 
     def __init__(self, gpu: Gpu) -> None:
         def attribute(name: str) -> int:
@@ -25,21 +25,14 @@ class Floors:
         half, single = (rate * clocks_per_ms for rate in _PER_CLOCK.get(gpu.architecture, _OTHERS))
         self.flops_per_ms = {"fp32": single, "fp16": half, "bf16": half, "int8": 2 * half, "fp8": 2 * half}
 
-    def of(self, network: Network, node: Node, dims: Mapping[str, int]) -> dict[str, float]:
-        """Each operand is read once and each result written once. Only matrix products count as arithmetic."""
+    def of(self, network: Network, node: Node, dims: Mapping[str, int]) -> dict[str, Any]:
+        """Returns the roofline fields of an `OpTime`. Each tensor counts once, and only GEMMs count as arithmetic."""
         parts = node.parts or [node]
-        nbytes = sum(network.tensors[name].nbytes(dims) for name in {*node.inputs.values(), *node.outputs})
-        for part in parts:
-            site = network.site(part)
-            matrices = [
-                name for name in part.inputs.values() if name.startswith(WEIGHT) and network.tensors[name].rank > 1
-            ]
-            nbytes -= sum(
-                network.tensors[name].nbytes(dims) // 2
-                for name in matrices
-                if site.quantized and network.tensors[name].floating
-            )
-        flops = [(evaluate(part.op.flops(network.site(part)), dims), part.precision) for part in parts]
+        nbytes = sum(tensor.spec.nbytes(dims) for tensor in set(node.tensors))
+        for part in [part for part in parts if network.context(part).quantized]:
+            matrices = [t.spec for t in part.inputs.values() if t.constant and t.spec.rank > 1 and t.spec.floating]
+            nbytes -= sum(spec.nbytes(dims) // 2 for spec in matrices)
+        flops = [(evaluate(part.op.flops(network.context(part)), dims), part.precision) for part in parts]
         return {
             "bytes": nbytes,
             "flops": sum(count for count, _ in flops),

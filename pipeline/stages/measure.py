@@ -9,63 +9,65 @@ import json
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
-from typing import Any
 
-from pipeline.backends.selection import tensorrt_refusal
-from pipeline.checks.metrics import limits_for
+from pipeline.backends.tensorrt import TensorRT
+from pipeline.base.errors import PipelineError, VerificationError
+from pipeline.base.files import cache_dir, digest, write_json
+from pipeline.base.logging import note
+from pipeline.base.targets import Target
+from pipeline.bundle.bundle import Bundle
+from pipeline.bundle.manifest import ImplSearch, ImplTrial
+from pipeline.bundle.records import dump, load
+from pipeline.bundle.report import Verification
 from pipeline.compiler.scratch import scratch_folder
-from pipeline.errors import PipelineError
-from pipeline.files import cache_dir, digest, write_json
-from pipeline.graph.lowering import lower
-from pipeline.graph.network import Network
-from pipeline.report.progress import note
-from pipeline.runtime.bundle import Bundle
+from pipeline.ir.network import Network
+from pipeline.passes.lowering import lower
 from pipeline.runtime.engine import Engine
 from pipeline.stages.build import build_bundle, fingerprint
 from pipeline.stages.compile import Compiled
-from pipeline.stages.verify import verification_key, verify_bundle
+from pipeline.stages.verify import verification_key, verifier_for
 
 GAIN = 0.98
 """A candidate must take less than this share of the best time so far, or it may only be noise."""
 
 Trial = Callable[[Set[str], float], float]
-"""Takes the ops to run as plugins and the time to beat, and gives milliseconds.
+"""A trial takes the ops to run as plugins and the time to beat, and returns milliseconds.
 
 It raises PipelineError if the engine cannot be built, or if it beats the time but does not verify.
 """
 
 
 def _open_ops(network: Network) -> set[str]:
-    """Those that are left to `auto`, and have both forms."""
+    """Returns the ops that are left to `auto`, and have both forms."""
     return {
         node.name
         for node in network.nodes
         if node.impl == "auto"
         and node.op.has_native
-        and node.op.kernel(network.site(node))
-        and not tensorrt_refusal(network, node)
+        and network.has_kernel(node)
+        and not TensorRT().cannot_plug_in(network, node)
     }
 
 
 def with_plugins(network: Network, plugins: Set[str]) -> Network:
-    """The other open ops become native."""
+    """Returns the network with these open ops as plugins, and the others native."""
     impls = {name: "plugin" if name in plugins else "native" for name in _open_ops(network)}
     return replace(network, nodes=[replace(node, impl=impls.get(node.name, node.impl)) for node in network.nodes])
 
 
-def families_of(network: Network, fusion: bool, hopper: bool) -> dict[str, frozenset[str]]:
-    """The open ops, by the kernel that would run them."""
+def families_of(network: Network, target: Target, fusion: bool) -> dict[str, frozenset[str]]:
+    """Returns the open ops, by the kernel that would run them."""
     ops, families = _open_ops(network), dict[str, set[str]]()
-    for node in lower(with_plugins(network, ops), "tensorrt", fusion, hopper).nodes:
+    for node in lower(with_plugins(network, ops), TensorRT.capabilities, target, fusion).nodes:
         if members := ops.intersection(node.covers):
             families.setdefault(node.kind, set()).update(members)
     return {kind: frozenset(members) for kind, members in families.items()}
 
 
-def search(families: Mapping[str, frozenset[str]], default: frozenset[str], trial: Trial) -> dict[str, Any]:
-    """The ops to run as `plugins`, the label of the `kept` trial (None if none verified), and all the `trials`."""
+def search(families: Mapping[str, frozenset[str]], default: frozenset[str], trial: Trial) -> ImplSearch:
+    """Returns the fastest set of plugins that verifies, with a record of every trial."""
     best, best_ms, kept = default, float("inf"), None
-    trials: dict[frozenset[str], dict[str, Any]] = {}
+    trials: dict[frozenset[str], ImplTrial] = {}
 
     def candidates() -> Iterator[tuple[str, frozenset[str]]]:
         yield "the default", default
@@ -82,23 +84,24 @@ def search(families: Mapping[str, frozenset[str]], default: frozenset[str], tria
             kind: "plugin" if members <= plugins else "mixed" if members & plugins else "native"
             for kind, members in families.items()
         }
-        entry = trials[plugins] = {"label": label, "families": used, "ms": None}
+        ms = None
         try:
-            entry["ms"] = ms = trial(plugins, best_ms * GAIN)
+            ms = trial(plugins, best_ms * GAIN)
         except PipelineError as error:
-            entry["outcome"] = f"failed: {' '.join(str(error).split())[:400]}"
+            outcome = f"failed: {' '.join(str(error).split())[:400]}"
         else:
             if ms < best_ms * GAIN:
-                entry["outcome"] = f"{ms:.3g} ms and verified" + (f", against {best_ms:.3g} ms" if kept else "")
+                outcome = f"{ms:.3g} ms and verified" + (f", against {best_ms:.3g} ms" if kept else "")
                 best, best_ms, kept = plugins, ms, label
             else:
-                entry["outcome"] = f"{ms:.3g} ms, which is not {1 - GAIN:.0%} less than {best_ms:.3g} ms"
-        note("measure", f"{label}: {entry['outcome']}")
-    return {"plugins": sorted(best), "kept": kept, "trials": list(trials.values())}
+                outcome = f"{ms:.3g} ms, which is not {1 - GAIN:.0%} less than {best_ms:.3g} ms"
+        trials[plugins] = ImplTrial(label, used, ms, outcome)
+        note("measure", f"{label}: {outcome}")
+    return ImplSearch(sorted(best), kept, list(trials.values()))
 
 
 def latency(compiled: Compiled, bundle: Bundle) -> float:
-    """The geometric mean over the profiles of the median at the opt shapes."""
+    """Returns the geometric mean over the profiles of the median at the opt shapes."""
     engine, samples, settings = Engine(bundle), compiled.validated.samples(), compiled.validated.config.settings.profile
     return statistics.geometric_mean(
         statistics.median(engine.time(samples.draw(case.dims), settings.warmup, settings.runs).milliseconds)
@@ -107,30 +110,32 @@ def latency(compiled: Compiled, bundle: Bundle) -> float:
 
 
 def try_engine(compiled: Compiled, to_beat: float) -> float:
+    """Builds an engine and returns its latency in ms. It is verified only if it is faster than `to_beat`."""
     with scratch_folder() as folder:
         bundle = build_bundle(compiled, folder)
         if (ms := latency(compiled, bundle)) < to_beat:
-            limits = limits_for(compiled.network, compiled.validated.config.settings.verify)
-            verify_bundle(compiled, bundle, compiled.validated.samples(), limits, diagnose=False)
+            outcome = verifier_for(compiled).check(compiled, bundle)
+            if not isinstance(outcome, Verification):
+                raise VerificationError(outcome.message)
         return ms
 
 
 def settle(compiled: Compiled) -> Compiled:
-    """With `builder.measure`, the fastest form of the network that verifies. The search is cached."""
+    """Returns, with `builder.measure`, the fastest form of the network that verifies. The search is cached."""
     source, settings = compiled.validated.network, compiled.validated.config.settings
     if not settings.builder.measure:
         return compiled
-    if compiled.backend != "tensorrt":
-        note("measure", f"nothing to measure: each op has one form on {compiled.backend}")
+    if len(compiled.backend.capabilities.implementations) == 1:
+        note("measure", f"nothing to measure: each op has one form on {compiled.backend.name}")
         return compiled
-    if not (families := families_of(source, settings.builder.fuse, compiled.target.hopper)):
+    if not (families := families_of(source, compiled.target, settings.builder.fuse)):
         note("measure", "nothing to measure: no op with two forms is left to impl: auto")
         return compiled
     key = digest(fingerprint(compiled), verification_key(compiled), settings.profile)
     path, found = cache_dir("impl") / f"{key[:32]}.json", None
     with contextlib.suppress(OSError, ValueError, TypeError):
-        found, checksum = json.loads(path.read_bytes())
-        found = found if checksum == digest(found) else None
+        stored, checksum = json.loads(path.read_bytes())
+        found = load(ImplSearch, stored) if checksum == digest(stored) else None
     if not found:
         as_plugins = {name for node in compiled.network.nodes if node.impl == "plugin" for name in node.covers}
         found = search(
@@ -138,6 +143,6 @@ def settle(compiled: Compiled) -> Compiled:
             frozenset(as_plugins & _open_ops(source)),
             lambda plugins, to_beat: try_engine(compiled.variant(with_plugins(source, plugins)), to_beat),
         )
-        write_json(path, [found, digest(found)])
-    note("measure", f"kept {found['kept']}" if found["kept"] else "no candidate verified, so the default stays")
-    return replace(compiled.variant(with_plugins(source, set(found["plugins"]))), impl_search=found)
+        write_json(path, [dump(found), digest(dump(found))])
+    note("measure", f"kept {found.kept}" if found.kept else "no candidate verified, so the default stays")
+    return replace(compiled.variant(with_plugins(source, set(found.plugins))), impl_search=found)

@@ -1,18 +1,22 @@
-"""Stage 1: from YAML to a graph with shapes and types. Compiles nothing, and needs no GPU."""
+"""Stage 1: turns YAML into a graph with shapes and types. Compiles nothing, and needs no GPU."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.checks.calibration import needs
-from pipeline.checks.samples import Samples
+from pipeline.accuracy.recorded import Recorded
+from pipeline.accuracy.samples import Samples
+from pipeline.backends.selection import BACKENDS, refusals
+from pipeline.base.arrays import NpzFile
+from pipeline.base.errors import ConfigError, InputError, Problem, Problems
+from pipeline.base.targets import Target
 from pipeline.config.load import Config, load_config
-from pipeline.errors import ConfigError, InputError, Problem, Problems
-from pipeline.graph.building import build_network
-from pipeline.graph.lowering import architecture_conflicts, conflicts, lower
-from pipeline.graph.network import Network
+from pipeline.frontends.padding import padded
+from pipeline.frontends.yaml.building import build_network
+from pipeline.ir.network import Network
+from pipeline.passes.lowering import Capabilities, architecture_conflicts, conflicts, lower, needs
+from pipeline.passes.preparing import prepare
 
 
 @dataclass(frozen=True)
@@ -20,51 +24,87 @@ class Validated:
     config: Config
     network: Network
 
-    def samples(self, purpose: str = "verify") -> Samples:
-        """`purpose` is the key whose `data` they come from."""
-        data = getattr(self.config.settings, purpose).data
-        return Samples(self.config, self.network.inputs, data and self.config.file(data, purpose, "data"))
+    def calibration_file(self) -> Path | None:
+        """Returns the path in `calibration.file`, if the config sets it."""
+        file = self.config.settings.calibration.file
+        return self.config.file(file, "calibration", "file") if file else None
 
-    @functools.cached_property
-    def _steers_on_calibration_data(self) -> bool:
-        calibration, verify = self.samples("calibration"), self.samples()
-        return bool(calibration.data and verify.data) and calibration.digest() != verify.digest()
+    def files(self) -> set[Path]:
+        """Returns the resolved path of every file that building this config reads."""
+        self.calibration_file()  # adds it to the config's files
+        return self.config.files | {path.resolve() for path in self.network.weights.paths}
 
-    def steering_samples(self) -> Samples:
-        """For the search that raises ops. They never overlap with `judging_samples`."""
-        return self.samples("calibration") if self._steers_on_calibration_data else self.samples().half(0)
+    def unfit_backends(self) -> dict[str, str]:
+        """Returns the back ends that `backend: auto` would pass over on any machine, each with the first reason."""
+        unfit = {}
+        for name, backend in BACKENDS.items() if self.config.settings.backend == "auto" else ():
+            if refused := refusals(self.network, backend):
+                (node, reason), others = refused[0], f" and {len(refused) - 1} more" if refused[1:] else ""
+                unfit[name] = f"{reason} (op {node.name}{others})"
+        return unfit
 
-    def judging_samples(self) -> Samples:
-        return self.samples() if self._steers_on_calibration_data else self.samples().half(1)
+    def _data(self, *purposes: str) -> Path | None:
+        """Returns the `data` of the first of these keys that has any."""
+        given = ((getattr(self.config.settings, purpose).data, purpose) for purpose in purposes)
+        return next((self.config.file(data, purpose, "data") for data, purpose in given if data), None)
+
+    def samples(self) -> Samples:
+        """Returns the samples to verify and profile on. Without data of their own, they use the calibration's."""
+        data = self._data("verify", "calibration")
+        return Samples(self.config, self.network, data, self.config.settings.verify.max_samples)
+
+    def calibration_samples(self) -> Samples:
+        data = self._data("calibration")
+        return Samples(self.config, self.network, data, self.config.settings.calibration.max_samples)
+
+    def steering_samples(self, count: int) -> Samples:
+        """Returns the few samples that guide the search for ops to raise."""
+        return Samples(self.config, self.network, self._data("calibration", "verify"), count, stream=1)
+
+    def recorded(self) -> Recorded | None:
+        """Returns the outputs that `verify.data` holds, if it holds any."""
+        if (path := self._data("verify")) is None or path.is_dir():
+            return None
+        recorded = Recorded(NpzFile(path), self.network)
+        return recorded if recorded.dtypes else None
 
 
-def validate(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Validated:
-    """Raises a ConfigError that lists every mistake."""
+def validate(path: str | Path, overrides: Mapping[str, Any] | None = None, any_backend: bool = False) -> Validated:
+    """Returns the config and its network, or raises a ConfigError that lists every mistake.
+
+    With `any_backend`, it is no mistake that the config's own back end cannot build an op.
+    """
     problems = Problems()
     config = load_config(Path(path), overrides or {}, problems)
     if config.settings.onnx is None:
         network = build_network(config, problems)
     else:
-        from pipeline.importing.building import import_network  # ONNX is slow to import
+        from pipeline.frontends.onnx.building import import_network  # ONNX is slow to import
 
         config, network = import_network(config)
-    used = network if problems else network.yielding(network.outputs)
+    used = prepare(padded(network, problems), config, problems)
     validated = Validated(config, used)
 
-    backend = config.settings.backend
-    for node, reason in conflicts(used, None if backend == "auto" else backend):
+    named = None if any_backend else BACKENDS.get(config.settings.backend)
+    backend = named.capabilities if named else Capabilities()
+    for node, reason in refusals(used, named) if named else conflicts(used, backend):
         problems.append(Problem(node.where if "impl" in node.pinned else config.at("backend"), reason, node.name))
     if architectures := config.settings.builder.numbers:
-        problems += architecture_conflicts(used, min(architectures))
+        problems += architecture_conflicts(used, Target(architectures))
     if not problems and not config.settings.calibration.data and not config.settings.calibration.file:
-        for node, slot in needs(lower(used, "tensorrt-rtx") if backend == "tensorrt-rtx" else used).values():
+        for node, slot in needs(used if "plugin" in backend.implementations else lower(used, backend)).values():
             message = (
                 f"a native {node.precision} layer needs the range of {slot}; set calibration.data, or use impl: plugin"
             )
             problems.append(Problem(node.where, message, node.name))
-    for purpose in ("verify", "calibration") if not config.broken else ():
+    readers = {
+        "verify": lambda: validated.samples() and validated.recorded(),
+        "calibration": validated.calibration_samples,
+    }
+    for purpose, read in readers.items() if not config.broken else ():
         try:
-            validated.samples(purpose)
+            if getattr(config.settings, purpose).data:
+                read()
         except InputError as error:
             problems.append(Problem(config.at(purpose, "data"), str(error)))
     if problems:

@@ -1,12 +1,13 @@
-// softmax(q k^T * scale + position bias + shift mask) v in each window, from qkv [rows, 3 * heads * kHeadDim].
-// Rows are in window order or, with kMapOrder, in the feature map's, so that the padding, the shift, the partition and
-// their inverses cost nothing.
+// softmax(q k^T * scale + position bias + shift mask) v in each window, from qkv [rows, 3 * heads * kHeadDim]. Rows are
+// in window order or, with kMapOrder, in the feature map's, so that the padding, the shift, the partition and their
+// inverses cost nothing.
 //
-// Tensor cores: a block keeps one head's bias in registers and walks over windows, a warp for each 16 queries, while
-// the next window streams into shared memory. Bound by memory. Other cases take a plain kernel, a warp for each query.
+// On tensor cores, a block keeps one head's bias in registers and walks over windows, with a warp for each 16 queries,
+// while the next window streams into shared memory. That kernel is bound by memory. Other cases take a SIMT kernel,
+// with a warp for each query.
 #pragma once
 
-#include "common/attention.cuh"
+#include "attention/warp.cuh"
 
 namespace pipeline {
 
@@ -16,7 +17,7 @@ __global__ void __launch_bounds__(kTensorCores ? 32 * Attention::kWarps : 128)
   if constexpr (kTensorCores) {
     attention.on_tensor_cores();
   } else {
-    attention.plainly();
+    attention.on_cuda_cores();
   }
 }
 
@@ -93,10 +94,10 @@ struct WindowAttention {
 #pragma unroll
       for (int d = 0; d < kHeadDim; d += 16) {
         uint32_t queries[4], keys[4];
-        load_matrices(queries, &q[warp * 16 + lane % 16][d + lane / 16 * 8]);
+        ldmatrix(queries, &q[warp * 16 + lane % 16][d + lane / 16 * 8]);
 #pragma unroll
         for (int j = 0; j < kKeyTiles; j += 2) {
-          load_matrices(keys, &k[8 * j + lane / 16 * 8 + lane % 8][d + lane / 8 % 2 * 8]);
+          ldmatrix(keys, &k[8 * j + lane / 16 * 8 + lane % 8][d + lane / 8 % 2 * 8]);
           mma<T>(scores[j], queries, keys[0], keys[1]);
           if (j + 1 < kKeyTiles) mma<T>(scores[j + 1], queries, keys[2], keys[3]);
         }
@@ -107,17 +108,17 @@ struct WindowAttention {
       __syncwarp();  // the results take the place of the warp's queries
 #pragma unroll
       for (int d = 0; d < kHeadDim; d += 16) {
-        float sums[2][4] = {};
+        float acc[2][4] = {};
 #pragma unroll
         for (int j = 0; j < kWarps; ++j) {
           uint32_t values[4];
-          load_matrices<true>(values, &v[16 * j + lane % 16][d + lane / 16 * 8]);
-          mma<T>(sums[0], weights[j], values[0], values[1]);
-          mma<T>(sums[1], weights[j], values[2], values[3]);
+          ldmatrix<true>(values, &v[16 * j + lane % 16][d + lane / 16 * 8]);
+          mma<T>(acc[0], weights[j], values[0], values[1]);
+          mma<T>(acc[1], weights[j], values[2], values[3]);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float* pair = &sums[i / 2][i % 2 * 2];
+          const float* pair = &acc[i / 2][i % 2 * 2];
           const float factor = i % 2 ? inverse.y : inverse.x;
           reinterpret_cast<uint32_t&>(q[warp * 16 + i % 2 * 8 + lane / 4][d + i / 2 * 8 + lane % 4 * 2]) =
               pack<T>(pair[0] * factor, pair[1] * factor);
@@ -130,7 +131,7 @@ struct WindowAttention {
     }
   }
 
-  __device__ void plainly() const {
+  __device__ void on_cuda_cores() const {
     __shared__ float all_weights[4][kTokens];
     float* weights = all_weights[threadIdx.x / 32];
     const int lane = threadIdx.x % 32, channels = heads * kHeadDim, seam = kWindow - windows.shift;
@@ -162,19 +163,14 @@ struct WindowAttention {
     }
   }
 
-  void run(bool tensor_cores, cudaStream_t stream) const {
+  void run(bool simt, cudaStream_t stream) const {
     if constexpr (kTensorCores) {
-      if (tensor_cores && aligned(16, qkv, padding, out)) {
+      if (!simt && aligned(16, qkv, padding, out)) {
         const auto kernel = window_attention_kernel<WindowAttention, true>;
         const int64_t room = resident_blocks(kernel, 32 * kWarps, 2 * sizeof(Buffer)) / heads;
         const int64_t each = ceil_div(windows.count, std::max<int64_t>(room, 1));
-        const int64_t blocks = ceil_div(windows.count, each) * heads;
-        // Blocks that start early would crowd onto the few multiprocessors that the product before leaves free. Asking
-        // for more shared memory than they need spreads them out.
-        const size_t share =
-            device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / (ceil_div(blocks, sm_count()) + 1);
-        const size_t shared = compute_major() >= 9 && blocks <= 3 * sm_count() ? share - 1024 : 0;
-        return enqueue(kernel, {blocks, 32 * kWarps, std::max(shared, 2 * sizeof(Buffer))}, stream, *this);
+        const Grid grid{ceil_div(windows.count, each) * heads, 32 * kWarps, 2 * sizeof(Buffer)};
+        return enqueue(kernel, grid.spread(/*spare=*/true), stream, *this);
       }
     }
     enqueue(window_attention_kernel<WindowAttention, false>,

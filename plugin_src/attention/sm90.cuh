@@ -1,18 +1,21 @@
-// The whole attention half of a block in one launch. A warpgroup takes a window of 49 or 64 tokens, with heads of 32.
-// When windows are too few to fill the GPU, a block's warpgroups share one, if its heads divide evenly among them.
+// The attention half of a transformer block, fused into one launch on Hopper: out = x +
+// projection(attention(qkv(LayerNorm(x)))) on rows of kChannels. A warpgroup takes a window of 49 or 64 tokens, with
+// heads of 32. When windows are too few to fill the GPU, a block's warpgroups share one, if its heads divide evenly
+// among them.
 //
-// For each head it makes q, k and v, keeps q in registers, passes k and v through shared memory, and parks the head's
-// result there until the projection. Bound by the tensor cores in wide stages, and by the softmax in narrow ones.
+// For each head the kernel makes q, k and v, keeps q in registers, passes k and v through shared memory, and parks the
+// head's result there until the projection. It is bound by the tensor cores in wide stages, and by the softmax in
+// narrow ones.
 #pragma once
 
-#include "common/attention.cuh"
-#include "common/on_chip.cuh"
+#include "attention/warp.cuh"
+#include "transformer/sm90_fused.cuh"
 
-namespace pipeline::on_chip {
+namespace pipeline::fused {
 
 // Stores a thread's 8 columns as four 8 x 8 matrices. Lane l points at row l % 8 of matrix l / 8.
 template <bool kTransposed, class T>
-__device__ void store_matrices(void* row, const Vec<T, 8>& v) {
+__device__ void stmatrix(void* row, const Vec<T, 8>& v) {
   using Store = std::conditional_t<kTransposed, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
   Store::copy(pair_bits(v, 0), pair_bits(v, 1), pair_bits(v, 2), pair_bits(v, 3), *static_cast<cute::uint128_t*>(row));
 }
@@ -23,7 +26,7 @@ struct Attention : Arguments<T> {
   static constexpr int kChannels = kChannels_, kHeads = kChannels / 32, kPiece = kChannels % 96 == 0 ? 96 : 64;
   static constexpr int kGroups = kChannels <= 192 ? 3 : 2;
   static constexpr bool kShares = kHeads % kGroups == 0;
-  static constexpr int kProducts = kHeads + kChannels / kPiece;
+  static constexpr int kGemms = kHeads + kChannels / kPiece;
   static constexpr int kPanelsEach = kChannels * sizeof(E) / panel_depth(kChannels * sizeof(E));
   using Qkv = Layer<E, 3 * kChannels>;
   using Projection = Layer<E, kChannels>;
@@ -31,7 +34,7 @@ struct Attention : Arguments<T> {
   static constexpr int kPanelBytes = 96 * panel_depth(kChannels * sizeof(E));
   struct Own {
     uint8_t keys[64 * 64], values[32 * 128];  // [token, d] and [d, token]
-    Vec<T, 8> mixed[kHeads][2][128];
+    Vec<T, 8> attended[kHeads][2][128];
   };
 
   Windows windows;
@@ -59,7 +62,7 @@ struct Attention : Arguments<T> {
     const float* vectors = weights.shared.vectors;
     const int group = weights.group, step = weights.sharers, first = group % step;
     Own& own = weights.shared.own[group];
-    auto& parked = weights.shared.own[group - first].mixed;
+    auto& parked = weights.shared.own[group - first].attended;
     const int thread = threadIdx.x % 128, warp = thread / 32, lane = thread % 32;
     const Qkv qkv{vectors + 2 * kChannels};
     {
@@ -67,13 +70,13 @@ struct Attention : Arguments<T> {
       const auto normed = normalized<E, kChannels, true>(this->x, rows(item), vectors, this->epsilon);
 #pragma unroll 1
       for (int head = first; head < kHeads; head += step) {
-        typename Wgmma<E, 96>::Sum sums[48];
-        weights.multiply(sums, normed);
+        typename Wgmma<E, 96>::Accumulator acc[48];
+        weights.multiply(acc, normed);
         Rows<T, 32> parts[3];
 #pragma unroll
         for (int part = 0; part < 3; ++part) {
-          qkv.finish(sums, part, part * kChannels + 32 * head, normed.scale,
-                     [&](int half, const Vec<float, 8>& values) { parts[part][0][half] = convert<T>(values); });
+          qkv.epilogue(acc, part, part * kChannels + 32 * head, normed.scale,
+                       [&](int half, const Vec<float, 8>& values) { parts[part][0][half] = convert<T>(values); });
         }
         float scores[32] = {};
         auto& tiles = reinterpret_cast<typename Warp::Scores&>(scores);
@@ -82,24 +85,25 @@ struct Attention : Arguments<T> {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const int token = 16 * warp + 8 * half;
-          store_matrices<false>(own.keys + swizzled<64, 64>(token + lane % 8, lane / 8 * 16), parts[1][0][half]);
-          store_matrices<true>(own.values + swizzled<128, 32>(lane, 2 * token), parts[2][0][half]);
+          stmatrix<false>(own.keys + swizzled<64, 64>(token + lane % 8, lane / 8 * 16), parts[1][0][half]);
+          stmatrix<true>(own.values + swizzled<128, 32>(lane, 2 * token), parts[2][0][half]);
         }
         cute::tma_store_fence();
         sync_threads(1 + group, 128);
 
         const Operand<T, 32> queries(parts[0]);
-        pin(scores);
+        fence_registers(scores);
         multiply_tile<64>(scores, queries.steps, own.keys, true);
-        uint32_t shares[4][4];
-        const float2 inverse = attention.softmax(tiles, shares, place, scale);
-        float mixed[16];
-        multiply_tile<128>(mixed, shares, own.values, false);
+        uint32_t probabilities[4][4];
+        const float2 inverse = attention.softmax(tiles, probabilities, place, scale);
+        float attended[16];
+        multiply_tile<128>(attended, probabilities, own.values, false);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           Vec<float, 8> values;
 #pragma unroll
-          for (int i = 0; i < 8; ++i) values[i] = mixed[sum_index(0, half, i)] * (half ? inverse.y : inverse.x);
+          for (int i = 0; i < 8; ++i)
+            values[i] = attended[accumulator_index(0, half, i)] * (half ? inverse.y : inverse.x);
           store(parked[head][half][thread].at, convert<T>(values));
         }
       }
@@ -110,18 +114,18 @@ struct Attention : Arguments<T> {
     Rows<T, kChannels> all;
 #pragma unroll
     for (int i = 0; i < 2 * kHeads; ++i) all[i / 2][i % 2] = load<8>(parked[i / 2][i % 2][thread].at);
-    const Operand<E, kChannels> mixed(all);
+    const Operand<E, kChannels> attended(all);
     const Projection projection{qkv.vectors + Qkv::kFloats};
     const RowPair pair = rows(item);
 #pragma unroll 1
     for (int piece = first * kPiece; piece < kChannels; piece += step * kPiece) {
       Rows<T, kPiece> residual;
       pair.read<kChannels, kPiece>(residual, this->x, piece);
-      typename Wgmma<E, kPiece>::Sum sums[kPiece / 2];
-      weights.multiply(sums, mixed);
+      typename Wgmma<E, kPiece>::Accumulator acc[kPiece / 2];
+      weights.multiply(acc, attended);
 #pragma unroll
       for (int i = 0; i < kPiece / 32; ++i) {
-        projection.finish(sums, i, piece + 32 * i, mixed.scale, [&](int half, const Vec<float, 8>& values) {
+        projection.epilogue(acc, i, piece + 32 * i, attended.scale, [&](int half, const Vec<float, 8>& values) {
           pair.write<kChannels>(this->out, half, piece + 32 * i, values, residual[i][half]);
         });
       }
@@ -129,17 +133,16 @@ struct Attention : Arguments<T> {
   }
 
   template <int kWidth, int kCount, int kSteps>
-  __device__ static void multiply_tile(float (&sums)[kCount], const uint32_t (&a)[kSteps][4], const void* tile,
+  __device__ static void multiply_tile(float (&acc)[kCount], const uint32_t (&a)[kSteps][4], const void* tile,
                                        bool accumulate) {
     const uint64_t b = tile_descriptor<kWidth>(tile);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      Wgmma<T, 2 * kCount>::run(sums, a[step], b + 2 * step, step || accumulate);
+    for (int step = 0; step < kSteps; ++step) Wgmma<T, 2 * kCount>::run(acc, a[step], b + 2 * step, step || accumulate);
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
-    pin(sums);
+    fence_registers(acc);
   }
 };
 
-}  // namespace pipeline::on_chip
+}  // namespace pipeline::fused

@@ -1,15 +1,15 @@
 // The steps of window attention that one warp does in registers, for 16 queries of a window with kWindow^2 tokens.
 #pragma once
 
-#include "common/mma.cuh"
-#include "common/windows.cuh"
+#include "arch/sm80/mma.cuh"
+#include "layout/windows.cuh"
 
 namespace pipeline {
 
 constexpr float kLog2e = 1.44269504f;
 constexpr float kMasked = -100.f;  // what Swin adds to the score of two tokens that the shift brought together
 
-// Which window of which image an index stands for.
+// Maps the index of a window to its image and its place there.
 struct Windows {
   WindowGrid grid;
   Div32 per_image;
@@ -113,10 +113,10 @@ struct WarpAttention {
         weights[j / 2][j % 2 * 2 + half] = pack<T>(low, high);
       }
     }
-    float sums[4] = {};  // as a product with ones, which takes fewer instructions
+    float row_sums[4] = {};  // as an MMA with ones, which takes fewer instructions
 #pragma unroll
-    for (int j = 0; j < kQueryTiles; ++j) mma<T>(sums, weights[j], pack<T>(1, 1), pack<T>(1, 1));
-    return {__fdividef(1.f, sums[0]), __fdividef(1.f, sums[2])};
+    for (int j = 0; j < kQueryTiles; ++j) mma<T>(row_sums, weights[j], pack<T>(1, 1), pack<T>(1, 1));
+    return {__fdividef(1.f, row_sums[0]), __fdividef(1.f, row_sums[2])};
   }
 };
 

@@ -1,5 +1,5 @@
 // The C interface that every plugin library exports. pipeline/runtime/plugins.py mirrors it.
-// A function returns null on success, or else a message that lasts until the thread's next call.
+// A function returns null on success, or else a message. Returned text lasts until the thread's next call.
 #pragma once
 
 #include <cstddef>
@@ -39,7 +39,7 @@ struct Tensor {
     constexpr int sizes[] = {4, 2, 2, 1, 4, 8, 1, 1};
     return sizes[int(dtype)];
   }
-  // With the padding of its format.
+  // The size includes the padding of the format.
   int64_t bytes() const {
     constexpr int multiples[] = {1, 2, 4, 32, 8, 16, 8};
     const int64_t multiple = multiples[int(format)],
@@ -67,11 +67,14 @@ extern "C" {
 int plugin_abi_version();
 const char* plugin_create(void** state);
 void plugin_destroy(void* state);
-// The next two see types and shapes, but no data pointers.
+// The next three see types and shapes, but no data pointers.
 const char* plugin_workspace_size(const pipeline::RawCall* call, size_t* bytes);
 // Tactics 1 to `count` are the alternatives that this call can run with.
 const char* plugin_tactics(const pipeline::RawCall* call, int32_t* count);
-// Never allocates or synchronises, so it can be captured in a CUDA graph.
+// Returns the name of `call->tactic`, which is unique among the call's tactics, or null if there is no such tactic.
+// Tactic 0 is "default", and a kernel that only counts its tactics has them named by number. This export is optional.
+const char* plugin_tactic_name(const pipeline::RawCall* call);
+// A launch never allocates or synchronises, so it can be captured in a CUDA graph.
 const char* plugin_launch(const pipeline::RawCall* call);
 }
 #pragma GCC visibility pop

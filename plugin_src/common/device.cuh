@@ -16,12 +16,19 @@ __device__ inline void wait_for_inputs() {
 
 __device__ inline void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
+// Lets `kernel` be launched with `bytes` of dynamic shared memory. All threads share a kernel's limit, so it is only
+// ever set to one value: the most that the device allows.
 template <class Kernel>
 void allow_shared(Kernel kernel, size_t bytes) {
-  if (bytes > 32 << 10) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (bytes <= 32 << 10) return;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  if (bytes <= size_t(attributes.maxDynamicSharedSizeBytes)) return;
+  const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes.sharedSizeBytes;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
 }
 
-// How many blocks of `kernel` the device runs at once.
+// Returns how many blocks of `kernel` the device runs at once.
 template <class Kernel>
 int resident_blocks(Kernel kernel, int threads, size_t shared) {
   int per_sm;
@@ -35,6 +42,15 @@ struct Grid {
   int threads;
   size_t shared = 0;
   int cluster = 1;
+
+  // Blocks that start early crowd onto the first SMs that the previous kernel leaves free. This spreads a small grid
+  // out by asking for so much shared memory that an SM fits only its even share of blocks, or one more if `spare`.
+  Grid spread(bool spare) const {
+    const int64_t per_sm = ceil_div(blocks, sm_count());
+    if (compute_major() < 9 || per_sm > 3) return *this;
+    const size_t part = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / (per_sm + 1);
+    return {blocks, threads, std::max(shared, spare ? part - 1024 : part + 512), cluster};  // CUDA adds 1 KiB to each
+  }
 };
 
 template <class... Params, class... Args>
@@ -125,7 +141,7 @@ __device__ Vec<int8_t, N> low_bytes(const Vec<float, N>& values) {
   return bytes;
 }
 
-// 8-bit types saturate.
+// Converts each element. 8-bit types saturate.
 template <class To, class From, int N>
 __device__ Vec<To, N> convert(const Vec<From, N>& from) {
   Vec<To, N> to;
@@ -217,14 +233,26 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
+// Returns the smaller value, or NaN if x is NaN.
+__device__ inline float at_most(float x, float limit) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return x > limit ? limit : x;
+#endif
+}
+
 // The erf form of GELU. For 16-bit results it is max(x, 0) - |x| * 2^P(|x|), where P is fitted to within 5e-7.
 // A form with tanh is biased on the many negative inputs, and that adds up: 1e-5 in the tanh is 1e-3 in Swin's logits.
-template <class T>
+// An infinite x would meet a factor of 0, so it is clamped. kFinite saves that instruction where x cannot be infinite.
+template <class T, bool kFinite = false>
 __device__ float gelu(float x) {
+  constexpr float kFlat = 16;  // from here on, the normal distribution's tail rounds to 0
   if constexpr (sizeof(T) == 4) {
-    return 0.5f * x * (1.f + erff(x * 0.70710678f));
+    return -0.5f * at_most(-x, kFlat) * (1.f + erff(x * 0.70710678f));
   } else {
-    const float size = fabsf(x);
+    const float size = kFinite ? fabsf(x) : at_most(fabsf(x), kFlat);
     float power = -0.000473308948f;
     for (float term : {0.00708455216f, -0.0518273629f, -0.45999247f, -1.15078783f, -1.00003763f})
       power = fmaf(power, size, term);

@@ -15,6 +15,16 @@ std::shared_ptr<void> create(None...) {
   return nullptr;
 }
 
+// Returns the number of tactics, and the name of tactic `index` or else nothing. The source gives a count or a list.
+template <class Tactics>
+static std::pair<int, std::string> plugin_describe_tactics(const Tactics& all, int index) {
+  if constexpr (std::is_convertible_v<Tactics, int>) {
+    return {int(all), index > 0 && index <= int(all) ? std::to_string(index) : ""};
+  } else {
+    return {int(all.size()), index > 0 && index <= int(all.size()) ? all[index - 1].name() : ""};
+  }
+}
+
 template <class Body>
 static const char* guarded(Body body) {
   static thread_local std::string message;
@@ -39,7 +49,14 @@ const char* plugin_workspace_size(const RawCall* call, size_t* bytes) {
 }
 
 const char* plugin_tactics(const RawCall* call, int32_t* count) {
-  return guarded([&] { *count = tactics(Call(*call)); });
+  return guarded([&] { *count = plugin_describe_tactics(tactics(Call(*call)), 0).first; });
+}
+
+const char* plugin_tactic_name(const RawCall* call) {
+  static thread_local std::string name;
+  if (call->tactic == 0) return "default";
+  const char* error = guarded([&] { name = plugin_describe_tactics(tactics(Call(*call)), call->tactic).second; });
+  return error || name.empty() ? nullptr : name.c_str();
 }
 
 const char* plugin_launch(const RawCall* call) {

@@ -4,7 +4,7 @@
 //   void launch(const Call& call);
 //
 // and, if it needs them, `size_t workspace_size(const Call&)`, `int tactics(const Call&)` and
-// `std::shared_ptr<void> create()`.
+// `std::shared_ptr<void> create()`. In place of a count, `tactics` can return a list with names: see tactics.cuh.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -54,7 +54,7 @@ struct CallOf : RawCall {
 
   explicit CallOf(const RawCall& raw)
       : RawCall(raw), attrs(*static_cast<const Attrs*>(raw.attrs)), stream(static_cast<cudaStream_t>(raw.stream)) {}
-  // What `create` returned.
+  // Returns the state that `create` made.
   template <class State>
   State& created() const {
     return *static_cast<State*>(static_cast<std::shared_ptr<void>*>(state)->get());

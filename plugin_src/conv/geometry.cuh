@@ -1,4 +1,4 @@
-// Where a convolution's taps fall, with or without offsets.
+// Works out where a convolution's taps fall, with or without deformable offsets.
 #pragma once
 
 #include "common/device.cuh"

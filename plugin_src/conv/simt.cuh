@@ -1,12 +1,12 @@
-// The convolution on ordinary cores, straight from NCHW: for float32, and for groups that tensor cores cannot take.
-// A block computes 64 pixels of 4 * kEach output channels. Bound by sampling.
+// A convolution on CUDA cores, straight from NCHW, for float32 and for groups that tensor cores cannot take. A block
+// computes 64 pixels of 4 * kEach output channels, 16 of K at a time. The kernel is bound by sampling.
 #pragma once
 
-#include "geometry.cuh"
+#include "conv/geometry.cuh"
 
 template <int kEach>
-__global__ void __launch_bounds__(256) plain_kernel(const __grid_constant__ Geometry g, const T* x, const T* filter,
-                                                    Div32 slices, Div32 groups, Div32 group_channels) {
+__global__ void __launch_bounds__(256) simt_kernel(const __grid_constant__ Geometry g, const T* x, const T* filter,
+                                                   Div32 slices, Div32 groups, Div32 group_channels) {
   constexpr int kDepth = 16, kOutputs = 4 * kEach;
   __shared__ float samples[kDepth][64];
   __shared__ __align__(16) float weights[kDepth][kOutputs];
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(256) plain_kernel(const __grid_constant__ Geom
   const int64_t own = tile * int64_t(64) + column, pixel = min(own, g.pixels - 1), area = int64_t(g.height) * g.width;
   x += g.plane.quotient(pixel) * g.channels * area;
   filter += (int64_t(group) * outputs + slice * kOutputs) * depth;
-  float sums[kEach] = {};
+  float acc[kEach] = {};
   Sample s;
   int sampled = -1;
   wait_for_inputs();
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(256) plain_kernel(const __grid_constant__ Geom
     for (int k = 0; k < kDepth; ++k) {
       const auto row = load<kEach>(&weights[k][quarter * kEach]);
 #pragma unroll
-      for (int o = 0; o < kEach; ++o) sums[o] += row[o] * samples[k][column];
+      for (int o = 0; o < kEach; ++o) acc[o] += row[o] * samples[k][column];
     }
     __syncthreads();
   }
@@ -57,15 +57,15 @@ __global__ void __launch_bounds__(256) plain_kernel(const __grid_constant__ Geom
   for (int o = 0; o < kEach; ++o) {
     const int inside = slice * kOutputs + quarter * kEach + o, channel = group * outputs + inside;
     if (own < g.pixels && inside < outputs)
-      g.result(pixel)[channel * g.plane.value] = T(sums[o] + (g.bias ? float(g.bias[channel]) : 0.f));
+      g.result(pixel)[channel * g.plane.value] = T(acc[o] + (g.bias ? float(g.bias[channel]) : 0.f));
   }
 }
 
-inline void run_plain(const Geometry& g, const T* x, const T* filter, cudaStream_t stream) {
+inline void run_simt(const Geometry& g, const T* x, const T* filter, cudaStream_t stream) {
   const int outputs = g.out_channels / g.groups;
   const auto start = [&](auto each) {
     const int slices = ceil_div(outputs, 4 * each.value);
-    enqueue(plain_kernel<each.value>, {ceil_div(g.pixels, 64) * g.groups * slices, 256}, stream, g, x, filter,
+    enqueue(simt_kernel<each.value>, {ceil_div(g.pixels, 64) * g.groups * slices, 256}, stream, g, x, filter,
             Div32(slices), Div32(g.groups), Div32(g.channels / g.groups));
   };
   outputs <= 8 ? start(Int<2>{}) : outputs <= 64 ? start(Int<16>{}) : start(Int<32>{});

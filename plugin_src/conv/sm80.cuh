@@ -1,76 +1,27 @@
-// The convolution as a tensor-core product, filter [O, K] times samples [K, pixels], with no im2col buffer.
+// A convolution as an implicit GEMM on tensor cores: filter [O, K] times samples [K, pixels], with no im2col buffer.
+// One kernel serves every architecture from sm_75 on. On Hopper it swaps mma.sync for wgmma, which runs behind the
+// gathers, and a cluster can split K when there are too few pixels to fill the GPU.
 //
-// The input is NHWC, so 8 channels of a pixel are one 16-byte load. Each image ends in a pixel of zeros, which
-// stands for everything outside it. K runs over segments, the channels that share a
-// group and a deformable group; inside one, over blocks of channels, then taps, then chunks of 8 channels.
+// The input is NHWC, so 8 channels of a pixel are one 16-byte load. Each image ends in a pixel of zeros, which stands
+// for everything outside it. K runs over segments, the channels that share a group and a deformable group; inside one,
+// over blocks of channels, then taps, then chunks of 8 channels.
+//
 // A block tabulates its pixels' samples once for each deformable group. Then, 64 of K at a time, it gathers and blends
 // the next samples into shared memory while it multiplies the last. The filter is packed in fragment order and goes
-// from L2 straight to registers; a warp owns 32 output channels. On Hopper the product runs behind the gathers, and a
-// cluster of blocks can split K when there are too few pixels to fill the GPU. Bound by the bandwidth of L1 and shared
+// from L2 straight to registers; a warp owns 32 output channels. The kernel is bound by the bandwidth of L1 and shared
 // memory.
 #pragma once
 
-#include "common/mma.cuh"
-#if PIPELINE_HOPPER
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
-#include <cute/arch/cluster_sm90.hpp>
+#include "arch/sm80/mma.cuh"
+#include "arch/sm90/split_k.cuh"
+#include "conv/geometry.cuh"
 
-#include "common/hopper.cuh"
-#endif
-#include "geometry.cuh"
-
-struct Depth {
+// How K is cut up, and how the grid is laid out.
+struct KLayout {
   int padded_channels, segment_channels, segments;  // segments in one group
   int chunks, steps;                                // in one segment
   Div32 block_chunks, slices, groups, splits;
-};
-
-// The blocks that split K form a cluster. Each adds up a share of the outputs, from sums that the others send it.
-// Its methods do nothing if there is one block.
-struct Splits {
-  int count, own, share_bytes;
-  uint8_t* inbox;  // the others' sums, and then the barrier that counts them
-
-#if PIPELINE_HOPPER && defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  __device__ Barrier& delivered() const { return *reinterpret_cast<Barrier*>(inbox + (count - 1) * share_bytes); }
-  __device__ void open() const {
-    if (count == 1) return;
-    if (threadIdx.x == 0) {
-      delivered().init(1);
-      delivered().arrive_and_expect_tx((count - 1) * share_bytes);
-      cutlass::arch::fence_barrier_init();
-    }
-    cute::cluster_arrive_relaxed();
-  }
-  // Once every thread has written its part of `sums`. Bulk copies are faster than stores from the threads.
-  __device__ void exchange(const uint8_t* sums) const {
-    if (count > 1) cute::tma_store_fence();
-    __syncthreads();
-    if (count == 1) return;
-    cute::cluster_wait();
-    if (const int slot = threadIdx.x / 32; threadIdx.x % 32 == 0 && slot < count - 1) {
-      const int to = (own + 1 + slot) & (count - 1);
-      asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                   :
-                   : "r"(cute::set_block_rank(shared_address(inbox + slot * share_bytes), to)),
-                     "r"(shared_address(sums + to * share_bytes)), "r"(share_bytes),
-                     "r"(cute::set_block_rank(shared_address(&delivered()), to))
-                   : "memory");
-    }
-    __syncwarp();
-    delivered().wait(0);
-    cute::cluster_arrive_relaxed();
-  }
-  // A block's memory must stay until the others have what it sent.
-  __device__ void close() const {
-    __syncwarp();
-    if (count > 1) cute::cluster_wait();
-  }
-#else
-  __device__ void open() const {}
-  __device__ void exchange(const uint8_t*) const { __syncthreads(); }
-  __device__ void close() const {}
-#endif
 };
 
 template <int kTiles_>
@@ -79,21 +30,21 @@ struct ConvTile {
   static constexpr int kPixels = 8 * kTiles * (8 / kWarpsDown), kOutputs = 32 * kWarpsDown;
   static constexpr int kPasses = ceil_div(kPixels, 32), kOutPitch = kPixels + (kPixels % 16 ? 0 : 8);
 
-  static constexpr int kSumBytes = 4 * kOutputs * kOutPitch;
+  static constexpr int kAccumulatorBytes = 4 * kOutputs * kOutPitch;
 
-  // The sums take the place of the samples. Those of other splits may arrive while a block is still sampling.
+  // The accumulators take the place of the samples. Those of other splits may arrive while a block is still sampling.
   __host__ __device__ static int inbox_offset(int taps) {
     const int sampling = kPixels * (256 + (kDeformable ? 24 : 4) * taps);
-    return sampling > kSumBytes ? sampling : kSumBytes;
+    return sampling > kAccumulatorBytes ? sampling : kAccumulatorBytes;
   }
   static size_t shared_bytes(int taps, int splits) {
-    return inbox_offset(taps) + (splits > 1 ? kSumBytes / splits * (splits - 1) + 8 : 0);
+    return inbox_offset(taps) + inbox_bytes(splits, kAccumulatorBytes / splits);
   }
 };
 
 template <class Tile>
 __global__ void __launch_bounds__(256)
-    tensor_core_kernel(const __grid_constant__ Geometry g, const __grid_constant__ Depth d, const T* x,
+    tensor_core_kernel(const __grid_constant__ Geometry g, const __grid_constant__ KLayout d, const T* x,
                        const uint4* filter) {
   using Pair = pipeline::Pair<T>;
   constexpr int kPixels = Tile::kPixels, kCorners = Geometry::kCorners;
@@ -102,8 +53,8 @@ __global__ void __launch_bounds__(256)
   auto* places = reinterpret_cast<Vec<uint32_t, kCorners>*>(memory + 256 * kPixels);
   auto* blends = reinterpret_cast<Vec<T, 4>*>(places + kPixels * g.taps.value);
   const auto [cluster, split] = d.splits.divide(blockIdx.x);
-  const Splits splits{int(d.splits.value), int(split), Tile::kSumBytes >> d.splits.shift,
-                      memory + Tile::inbox_offset(g.taps.value)};
+  const SplitK<8> splits{int(d.splits.value), int(split), Tile::kAccumulatorBytes >> d.splits.shift,
+                         memory + Tile::inbox_offset(g.taps.value)};
   splits.open();
   const auto [rest, slice] = d.slices.divide(cluster);
   const auto [tile, group] = d.groups.divide(rest);
@@ -126,7 +77,7 @@ __global__ void __launch_bounds__(256)
       to[i][0] = bits.x, to[i][1] = bits.y, to[i][2] = bits.z, to[i][3] = bits.w;
     }
   };
-  float sums[2][4 * Tile::kTiles] = {};
+  float acc[2][4 * Tile::kTiles] = {};
   Vec<Pair, 4> corners[Tile::kPasses][kCorners];
   Vec<T, 4> blend[Tile::kPasses];
 
@@ -164,7 +115,7 @@ __global__ void __launch_bounds__(256)
     });
   };
 
-  // Starts the product of one step; `finish` waits for it.
+  // Starts the MMAs of one step; `finish` waits for it.
   const auto multiply = [&](const Weights& weights, int buffer) {
     const uint8_t* rows = memory + (buffer * kPixels + first_pixel) * 128;
 #if PIPELINE_HOPPER && defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -172,7 +123,7 @@ __global__ void __launch_bounds__(256)
       const uint64_t b = tile_descriptor(rows);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < 8; ++i) Wgmma<T, 8 * Tile::kTiles>::run(sums[i % 2], weights[i], b + i / 2 * 2, true);
+      for (int i = 0; i < 8; ++i) Wgmma<T, 8 * Tile::kTiles>::run(acc[i % 2], weights[i], b + i / 2 * 2, true);
       cute::warpgroup_commit_batch();
       return;
     }
@@ -182,18 +133,18 @@ __global__ void __launch_bounds__(256)
       uint32_t b[Tile::kTiles][4];
 #pragma unroll
       for (int j = 0; j < Tile::kTiles; ++j)
-        load_matrices(b[j], rows + (8 * j + lane % 8) * 128 + ((4 * half + lane / 8) ^ lane % 8) * 16);
+        ldmatrix(b[j], rows + (8 * j + lane % 8) * 128 + ((4 * half + lane / 8) ^ lane % 8) * 16);
 #pragma unroll
       for (int i = 0; i < 4 * Tile::kTiles; ++i) {
         const int j = i % Tile::kTiles, which = i / Tile::kTiles;
-        mma<T>(reinterpret_cast<float (&)[4]>(sums[which % 2][4 * j]), weights[4 * half + which], b[j][which / 2 * 2],
+        mma<T>(reinterpret_cast<float (&)[4]>(acc[which % 2][4 * j]), weights[4 * half + which], b[j][which / 2 * 2],
                b[j][which / 2 * 2 + 1]);
       }
     }
   };
   const auto finish = [&] {
 #if PIPELINE_HOPPER && defined(__CUDA_ARCH_FEAT_SM90_ALL)
-    if constexpr (kWarpsDown >= 4) cute::warpgroup_wait<0>(), pin(sums), cute::tma_store_fence();
+    if constexpr (kWarpsDown >= 4) cute::warpgroup_wait<0>(), fence_registers(acc), cute::tma_store_fence();
 #endif
     __syncthreads();
   };
@@ -243,16 +194,15 @@ __global__ void __launch_bounds__(256)
     }
   }
 
-  // Through shared memory, so that a warp writes neighbouring pixels of one channel.
+  // The epilogue goes through shared memory, so that a warp writes neighbouring pixels of one channel.
   auto* staged = reinterpret_cast<float (*)[Tile::kOutPitch]>(memory);
-  const auto* received = reinterpret_cast<float (*)[Tile::kOutPitch]>(splits.inbox);
   const int share = Tile::kOutputs >> d.splits.shift;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     float* row = &staged[first_output + 8 * i + lane / 4][first_pixel + lane % 4 * 2];
 #pragma unroll
     for (int j = 0; j < Tile::kTiles; ++j)
-      store(row + 8 * j, Vec<float, 2>{sums[i / 2][4 * j + i % 2 * 2], sums[i / 2][4 * j + i % 2 * 2 + 1]});
+      store(row + 8 * j, Vec<float, 2>{acc[i / 2][4 * j + i % 2 * 2], acc[i / 2][4 * j + i % 2 * 2 + 1]});
   }
   const int outputs = g.out_channels / g.groups, count = min(outputs - int(slice) * Tile::kOutputs, Tile::kOutputs);
   const int first_channel = group * outputs + slice * Tile::kOutputs;
@@ -264,18 +214,14 @@ __global__ void __launch_bounds__(256)
   for (int e = 0; e < 4; ++e) {
     if (origin + pixel + e < g.pixels && (e == 0 || !together)) to[e] = g.result(origin + pixel + e);
   }
-  splits.exchange(memory);
+  splits.scatter(memory);
   if (threadIdx.x < kAcross * kDown) {
 #pragma unroll 2
     for (int row = threadIdx.x / kAcross, output = split * share + row; row < share && output < count;
          row += kDown, output += kDown) {
       const float bias = g.bias ? float(g.bias[first_channel + output]) : 0.f;
       auto values = load<4>(&staged[output][pixel]);
-#pragma unroll 7
-      for (int other = 0; other < splits.count - 1; ++other) {
-        const auto more = load<4>(&received[other * share + row][pixel]);
-        for (int e = 0; e < 4; ++e) values[e] += more[e];
-      }
+      splits.reduce<Tile::kOutPitch>(values.at, share, row, pixel);
       for (float& value : values.at) value += bias;
       const auto rounded = convert<T>(values);
       const int64_t offset = (first_channel + output) * g.plane.value;
@@ -289,19 +235,36 @@ __global__ void __launch_bounds__(256)
   splits.close();
 }
 
-// A tactic is a tile and, from sm_90 on, a number of splits: 1, 2, 4 or 8.
+// A tactic is a tile and a split-K factor. Without `start`, it stands for the one with the lowest estimated cost.
+struct ConvTactic {
+  int outputs = 0, pixels = 0, splits = 1;
+  double (*cost)(const Geometry&, const KLayout&) = nullptr;
+  void (*start)(const Geometry&, const KLayout&, const T*, const uint4*, cudaStream_t) = nullptr;
+
+  std::string name() const {
+    return std::to_string(outputs) + "x" + std::to_string(pixels) + "_splitk" + std::to_string(splits);
+  }
+};
+
 template <int... kTiles>
 struct ConvTiles {
-  static constexpr int kCount = sizeof...(kTiles);
-  static int tactics() { return compute_major() == 9 && PIPELINE_HOPPER ? 4 * kCount : kCount; }
+  static std::vector<ConvTactic> tactics() {
+    const int most_splits = PIPELINE_HOPPER && compute_major() == 9 ? 8 : 1;
+    std::vector<ConvTactic> all;
+    for (int splits = 1; splits <= most_splits; splits *= 2) {
+      all.insert(all.end(), {ConvTactic{ConvTile<kTiles>::kOutputs, ConvTile<kTiles>::kPixels, splits,
+                                        cost<ConvTile<kTiles>>, start<ConvTile<kTiles>>}...});
+    }
+    return all;
+  }
 
   template <class Tile>
-  static int64_t blocks(const Geometry& g, const Depth& d) {
+  static int64_t blocks(const Geometry& g, const KLayout& d) {
     return ceil_div(g.pixels, Tile::kPixels) * g.groups * d.slices.value * d.splits.value;
   }
-  // An estimate in clock cycles.
+  // Estimates a tile's time in clock cycles.
   template <class Tile>
-  static double cost(const Geometry& g, const Depth& d) {
+  static double cost(const Geometry& g, const KLayout& d) {
     const int steps = d.segments * d.steps, splits = d.splits.value;
     if (Tile::shared_bytes(g.taps.value, d.splits.value) > device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) ||
         splits > steps)
@@ -312,29 +275,29 @@ struct ConvTiles {
            (ceil_div(steps, splits) * step + 3000 + Tile::kPixels * (30 + 4 * kWarpsDown) + (splits > 1) * 1500);
   }
   template <class Tile>
-  static void start(const Geometry& g, const Depth& d, const T* x, const uint4* filter, cudaStream_t stream) {
+  static void start(const Geometry& g, const KLayout& d, const T* x, const uint4* filter, cudaStream_t stream) {
     enqueue(tensor_core_kernel<Tile>,
             {blocks<Tile>(g, d), 256, Tile::shared_bytes(g.taps.value, d.splits.value), int(d.splits.value)}, stream, g,
             d, x, filter);
   }
-  // `index` is that of a tactic, or negative for the cheapest.
-  static void run(const Geometry& g, Depth d, const T* x, const uint4* filter, int index, cudaStream_t stream) {
-    std::vector<double> costs;
-    for (int splits = 1; costs.size() < tactics(); splits *= 2) {
-      d.splits = splits;
-      costs.insert(costs.end(), {cost<ConvTile<kTiles>>(g, d)...});
+  // A tactic that cannot run this convolution gives way to the cheapest.
+  static void run(const Geometry& g, KLayout d, const T* x, const uint4* filter, ConvTactic tactic,
+                  cudaStream_t stream) {
+    const auto cost_of = [&](const ConvTactic& one) { return d.splits = one.splits, one.cost(g, d); };
+    if (!tactic.start || cost_of(tactic) == kNever) {
+      double lowest = 2 * kNever;
+      for (const ConvTactic& other : tactics()) {
+        if (const double estimate = cost_of(other); estimate < lowest) lowest = estimate, tactic = other;
+      }
     }
-    if (index < 0 || index >= costs.size() || costs[index] == kNever)
-      index = std::min_element(costs.begin(), costs.end()) - costs.begin();
-    void (*const starts[])(const Geometry&, const Depth&, const T*, const uint4*,
-                           cudaStream_t) = {start<ConvTile<kTiles>>...};
-    d.splits = 1 << index / kCount;
-    starts[index % kCount](g, d, x, filter, stream);
+    d.splits = tactic.splits;
+    tactic.start(g, d, x, filter, stream);
   }
   static constexpr double kNever = 1e30;
 };
 
+// Without kTensorCores there are no tiles, so that none is compiled.
+using NarrowTiles = std::conditional_t<kWarpsDown == 2, ConvTiles<1, 2, 4>, ConvTiles<1, 2>>;
+using WideTiles = std::conditional_t<kWarpsDown == 8, ConvTiles<2, 4, 5, 6, 8, 10, 12>, ConvTiles<1, 2, 4, 6, 8>>;
 using Tiles =
-    std::conditional_t<kWarpsDown == 8, ConvTiles<2, 4, 5, 6, 8, 10, 12>,
-                       std::conditional_t<kWarpsDown == 4, ConvTiles<1, 2, 4, 6, 8>,
-                                          std::conditional_t<kWarpsDown == 2, ConvTiles<1, 2, 4>, ConvTiles<1, 2>>>>;
+    std::conditional_t<!kTensorCores, ConvTiles<>, std::conditional_t<kWarpsDown >= 4, WideTiles, NarrowTiles>>;

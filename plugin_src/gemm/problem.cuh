@@ -1,24 +1,35 @@
-// The description of a matrix product, shared by the kernels that compute one.
+// The description of a GEMM and of its tactics, which all the GEMM kernels share.
 #pragma once
 
 #include "common/device.cuh"
 
 namespace pipeline {
 
-// An 8-bit tensor that goes straight from one product to the next has a scale for each row and kBlock columns.
+// An 8-bit tensor that goes straight from one GEMM to the next has a scale for each row and kBlock columns.
 constexpr int kBlock = 128;
 
-enum Feature { kPlain = 0, kWithGelu = 1, kWithResidual = 2, kBlocksIn = 4, kBlocksOut = 8 };
+// kNormalizedIn says that `a` comes from a LayerNorm, which turns a row with an infinity into NaN.
+enum Feature {
+  kPlain = 0,
+  kWithGelu = 1,
+  kWithResidual = 2,
+  kBlockScaledIn = 4,
+  kBlockScaledOut = 8,
+  kNormalizedIn = 16
+};
+
+// The largest K of an int8 GEMM that cannot overflow an int32 accumulator, as a multiple of 256.
+constexpr int64_t kMaxInt8K = INT32_MAX / (128 * 128) / 256 * 256;
 
 // out = activation(a * b^T * scales + bias) + residual, for each of `matrices`. Scales apply to 8-bit operands.
 template <class In_, class Out_, int kFeatures = kPlain, class Real_ = Out_>
-struct Product {
+struct GemmProblem {
   using In = In_;
   using Out = Out_;
   using Real = Real_;
   static constexpr bool kGelu = kFeatures & kWithGelu, kResidual = kFeatures & kWithResidual;
-  static constexpr bool kScaled = sizeof(In) == 1, kBlocked = kFeatures & kBlocksIn,
-                        kQuantizes = kFeatures & kBlocksOut;
+  static constexpr bool kScaled = sizeof(In) == 1, kBlockScaled = kFeatures & kBlockScaledIn,
+                        kQuantizes = kFeatures & kBlockScaledOut;
 
   const In* a;  // [m, k]
   const In* b;  // [n, k]; in 8 bits, k and the rows that are stored are multiples of 16
@@ -27,7 +38,7 @@ struct Product {
   const Real* bias = nullptr;
   const Out* residual = nullptr;
   bool constant_b = false;
-  const float* a_scales = nullptr;  // one for each row of a, or none; [blocks, scale_pitch] if kBlocked
+  const float* a_scales = nullptr;  // one for each row of a, or none; [blocks, scale_pitch] if kBlockScaled
   const float* b_scales = nullptr;
   float* out_scales = nullptr;  // [blocks, scale_pitch], if kQuantizes
   float alpha = 1;
@@ -37,16 +48,31 @@ struct Product {
   int64_t b_rows() const { return kScaled ? round_up(n, 16) : n; }
   __host__ __device__ int64_t scale_pitch() const { return round_up(m, 4); }
   __device__ float row_scale(int64_t matrix, int64_t row) const {
-    return a_scales && !kBlocked ? a_scales[(stacked_a ? matrix * m : 0) + row] : 1.f;
+    return a_scales && !kBlockScaled ? a_scales[(stacked_a ? matrix * m : 0) + row] : 1.f;
   }
   __device__ float column_scale(int64_t matrix, int64_t column) const {
     return b_scales ? b_scales[(stacked_b ? matrix * n : 0) + column] : 1.f;
   }
-  __device__ static float finish(float sum, float scale, float bias, float residual) {
-    float value = fmaf(sum, scale, bias);
-    if constexpr (kGelu) value = gelu<Real>(value);
+  __device__ static float epilogue(float acc, float scale, float bias, float residual) {
+    float value = fmaf(acc, scale, bias);
+    if constexpr (kGelu) value = gelu<Real, bool(kFeatures & kNormalizedIn)>(value);
     return kResidual ? value + residual : value;
   }
 };
+
+// How to run a GEMM. By default, heuristics choose the kernel and its tile.
+struct GemmTactic {
+  bool cublaslt = false;
+  int candidate = 0;  // among cuBLASLt's suggestions
+  int tile = -1;      // among those of the sm90 kernel
+  std::string (*tile_name)() = nullptr;
+
+  bool is_default() const { return !cublaslt && tile < 0; }
+  std::string name() const {
+    if (tile_name) return tile_name();
+    return candidate ? "cublaslt_" + std::to_string(candidate) : "cublaslt";
+  }
+};
+constexpr GemmTactic kCublasLt{/*cublaslt=*/true};
 
 }  // namespace pipeline

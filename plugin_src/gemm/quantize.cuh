@@ -1,8 +1,8 @@
-// Turns a product's operand into 8-bit rows that are contiguous along K, padded with zeros, with a scale for each row.
-// Bound by memory.
+// Quantises a GEMM's operand into 8-bit rows that are contiguous along K, padded with zeros, with a scale for each row.
+// A group of lanes takes a row, and the kernels are bound by memory.
 #pragma once
 
-#include "common/transpose.cuh"
+#include "layout/transpose.cuh"
 
 namespace pipeline {
 
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(128) quantize_rows_kernel(const __grid_constan
   }
 }
 
-// The scales of a transposed operand: a block takes 32 of its columns.
+// Finds the scales of a transposed operand. A block takes 32 of its columns.
 template <class In, class Q>
 __global__ void __launch_bounds__(1024)
     column_scales_kernel(const __grid_constant__ Unquantized<In> in, float* scales) {

@@ -1,34 +1,42 @@
 // out = activation(a * b^T * scales + bias) + residual, on Hopper. a is [M, K], b is [N, K] and out is [M, N].
 //
-// A persistent kernel: producers feed a ring of 128-byte-deep tiles by TMA, and warpgroups consume it with
-// wgmma. A team of warpgroups shares each tile. Two teams take tiles in turn, so that one's epilogue hides behind the
-// other's product; a single team finishes sooner when a block has only one tile. Results leave through shared memory
-// and TMA. Deep products are bound by the tensor cores, shallow ones by memory or the epilogue, and small ones by
-// latency.
+// The kernel is persistent and warp-specialised: producers fill a ring of stages by TMA, 128 bytes of K in each, and
+// consumer warpgroups run wgmma on them. A team of warpgroups shares each output tile. Two teams take tiles in turn
+// (ping-pong), so that one's epilogue hides behind the other's mainloop; a single team (cooperative) finishes sooner
+// when a block has only one tile. Results leave through shared memory and TMA. A GEMM with a large K is bound by the
+// tensor cores, one with a small K by memory or the epilogue, and a small one by latency.
 //
-// A few deep tiles are bound by what one multiprocessor can load. A cluster then shares out each tile's depth, and its
-// first block adds up the others' sums.
+// A GEMM with few tiles and a large K is bound by what one SM can load. A cluster then splits K, and its first block
+// reduces the accumulators.
 #pragma once
 
 #include <cmath>
 
-#include "common/hopper.cuh"
-#include "common/product.cuh"
+#include "arch/sm90/instructions.cuh"
+#include "arch/sm90/split_k.cuh"
+#include "gemm/problem.cuh"
 
-namespace pipeline::hopper {
+namespace pipeline::sm90 {
 
+// A team of kSharers warpgroups cooperates on a tile, and kTeams teams take tiles in turn.
 template <int kSlabs_, int kN_, int kSharers_, int kTeams_>
 struct Tile {
   static constexpr int kSlabs = kSlabs_;  // of 64 rows, for each warpgroup
   static constexpr int kN = kN_, kSharers = kSharers_, kTeams = kTeams_, kGroups = kSharers * kTeams;
   static constexpr int kRows = 64 * kSlabs, kM = kSharers * kRows;
-  static constexpr bool kSplits = kN == 32;  // a wider one has too many sums to send
+  static constexpr bool kSplits = kN == 32;  // a wider one has too many accumulators to send
+  static constexpr int kAccumulatorBytes = kM * kN * sizeof(float);
+
+  static std::string name() {
+    return "sm90_" + std::to_string(kM) + "x" + std::to_string(kN) + (kTeams > 1 ? "_pingpong" : "_cooperative");
+  }
 };
 
+// The inbox of a split-K reduction follows this struct.
 template <class Tile, class P>
-struct Storage {
+struct alignas(16) Storage {
   using Out = typename P::Out;
-  static constexpr int kBlockScales = P::kBlocked ? Tile::kM : 4, kProducers = P::kBlocked ? 3 : 2;
+  static constexpr int kBlockScales = P::kBlockScaled ? Tile::kM : 4, kProducers = P::kBlockScaled ? 3 : 2;
   static constexpr int kStageBytes = (Tile::kM + Tile::kN) * 128 + 4 * kBlockScales;
   static constexpr int kOutBytes = Tile::kRows * Tile::kN * sizeof(Out);
   static constexpr int kOutWidth = swizzle_width(Tile::kN * sizeof(Out));
@@ -41,7 +49,6 @@ struct Storage {
   uint8_t out[Tile::kGroups][kOutBytes];
   float block_scales[kStages][kBlockScales], bias[Tile::kGroups][Tile::kN], scale[Tile::kGroups][Tile::kN];
   Barrier full[kStages], empty[kStages], residual[Tile::kGroups];
-  alignas(16) Barrier gathered;  // the other blocks' sums, which follow this struct
 };
 
 struct Schedule {
@@ -52,10 +59,15 @@ struct Schedule {
   struct Place {
     int matrix, row, column;
   };
-  // The block's first tile, and its share of the depth.
+  // Returns the block's first tile, and its rank in the split of K.
   template <class Tile>
   __device__ int2 start() const {
     return Tile::kSplits ? int2{int(blockIdx.x) / splits, int(blockIdx.x) % splits} : int2{int(blockIdx.x), 0};
+  }
+  template <class Tile, class Store>
+  __device__ SplitK<4> split_k(Store& shared) const {
+    return {Tile::kSplits ? splits : 1, start<Tile>().y, Tile::kAccumulatorBytes,
+            reinterpret_cast<uint8_t*>(&shared + 1)};
   }
   // Tiles run along N inside panels of columns, so that one wave's share of b stays in L2.
   __device__ Place place(int tile) const {
@@ -66,7 +78,7 @@ struct Schedule {
   }
 };
 
-// Starting a copy takes a thread longer than a narrow tile's product does, so a, b and a's scales each have their own.
+// Issuing a copy takes longer than a narrow tile's wgmma, so a, b and a's scales each have their own producer thread.
 template <class Tile, class P, class Store>
 __device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const Schedule& schedule, int role) {
   constexpr int kDepth = 128 / sizeof(typename P::In);
@@ -83,11 +95,11 @@ __device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.phase ^ 1);
       full.arrive_and_expect_tx(bytes);
-      if (P::kBlocked && role == 2) {
+      if (P::kBlockScaled && role == 2) {
         cute::SM90_BULK_COPY_G2S::copy(p.a_scales + step * p.scale_pitch() + row, reinterpret_cast<uint64_t*>(&full),
                                        shared.block_scales[ring.stage], bytes);
       } else {
-        load_box(map, full, role ? shared.stages[ring.stage].b : shared.stages[ring.stage].a, step * kDepth, row,
+        tma_load(map, full, role ? shared.stages[ring.stage].b : shared.stages[ring.stage].a, step * kDepth, row,
                  matrix);
       }
     }
@@ -95,11 +107,11 @@ __device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const
 }
 
 template <class Tile, class P>
-using Sums = typename Wgmma<typename P::In, Tile::kN>::Sum[Tile::kSlabs][Tile::kN / 2];
+using Accumulators = typename Wgmma<typename P::In, Tile::kN>::Accumulator[Tile::kSlabs][Tile::kN / 2];
 
-// Starts the product of the ring's current stage, for the rows from `row_offset`.
+// Issues the wgmmas of the ring's current stage, for the rows from `row_offset`.
 template <class Tile, class P, class Store>
-__device__ void start_step(Sums<Tile, P>& sums, Store& shared, const Ring<Store::kStages>& ring, int row_offset,
+__device__ void start_step(Accumulators<Tile, P>& acc, Store& shared, const Ring<Store::kStages>& ring, int row_offset,
                            int accumulate) {
   const uint64_t a = tile_descriptor(shared.stages[ring.stage].a + row_offset * 128);
   const uint64_t b = tile_descriptor(shared.stages[ring.stage].b);
@@ -109,59 +121,36 @@ __device__ void start_step(Sums<Tile, P>& sums, Store& shared, const Ring<Store:
   for (int k = 0; k < 4; ++k) {
 #pragma unroll
     for (int slab = 0; slab < Tile::kSlabs; ++slab)
-      Wgmma<typename P::In, Tile::kN>::run(sums[slab], a + slab * 512 + 2 * k, b + 2 * k, accumulate | k);
+      Wgmma<typename P::In, Tile::kN>::run(acc[slab], a + slab * 512 + 2 * k, b + 2 * k, accumulate | k);
   }
   cute::warpgroup_commit_batch();
 }
 
-// Takes kCount steps, each with its own scales. Their sums are added up here, while the other warpgroups multiply.
+// Takes kCount steps, each with its own scales. Their accumulators are promoted here, while the other warpgroups
+// multiply.
 template <class Tile, class P, int kCount, class Store>
 __device__ void add_blocks(float (&totals)[Tile::kN / 2], Store& shared, Ring<Store::kStages>& ring, int row_offset,
                            int first_row) {
   static_assert(kCount < Store::kStages);
   const bool reads = threadIdx.x % 4 == 0;  // each reader releases the stage itself
-  Sums<Tile, P> sums[kCount];
+  Accumulators<Tile, P> acc[kCount];
   float scales[kCount][2] = {};
   int stages[kCount];
 #pragma unroll
   for (int step = 0; step < kCount; ++step, ring.next()) {
-    start_step<Tile, P>(sums[step], shared, ring, row_offset, false);
+    start_step<Tile, P>(acc[step], shared, ring, row_offset, false);
     const float* staged = shared.block_scales[stages[step] = ring.stage] + row_offset + first_row;
     if (reads) scales[step][0] = staged[0], scales[step][1] = staged[8];
   }
 #pragma unroll
   for (int i = 0; i < 2 * kCount; ++i) scales[i / 2][i % 2] = __shfl_sync(~0u, scales[i / 2][i % 2], 0, 4);
   cute::warpgroup_wait<0>();
-  pin(sums), pin(scales);
+  fence_registers(acc), fence_registers(scales);
 #pragma unroll
   for (int step = 0; step < kCount; ++step) {
     if (reads) shared.empty[stages[step]].arrive();
 #pragma unroll
-    for (int i = 0; i < Tile::kN / 2; ++i) totals[i] += scales[step][i / 2 % 2] * as_float(sums[step][0][i]);
-  }
-}
-
-// Adds the sums of a cluster's other blocks to those of its first.
-template <class Store, class Sum, int kCount>
-__device__ void gather(Sum (&sums)[kCount], Store& shared, int split, int splits) {
-  const auto place = [&](int other, int i) {
-    return reinterpret_cast<Sum*>(&shared + 1) + ((other - 1) * kCount + i) * 128 + threadIdx.x % 128 * 4;
-  };
-  if (split) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4)
-      send(place(split, i), shared.gathered, 0, Vec<Sum, 4>{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
-    return;
-  }
-  if (threadIdx.x % 128 == 0) shared.gathered.arrive_and_expect_tx((splits - 1) * 128 * sizeof sums);
-  shared.gathered.wait(0);
-  for (int other = 1; other < splits; ++other) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const auto four = load<4>(place(other, i));
-#pragma unroll
-      for (int e = 0; e < 4; ++e) sums[i + e] += four[e];
-    }
+    for (int i = 0; i < Tile::kN / 2; ++i) totals[i] += scales[step][i / 2 % 2] * as_float(acc[step][0][i]);
   }
 }
 
@@ -189,11 +178,11 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       cute::tma_store_wait<0>();
       shared.residual[group].arrive_and_expect_tx(Store::kOutBytes);
       for (int box = 0; box < kBoxes; ++box) {
-        load_box(residual_map, shared.residual[group], staged + box * Tile::kRows * kWidth, column + box * kBoxColumns,
+        tma_load(residual_map, shared.residual[group], staged + box * Tile::kRows * kWidth, column + box * kBoxColumns,
                  row, place.matrix);
       }
     }
-    // Nothing uses these before the product is done, so that it does not wait for them.
+    // Nothing uses these before the mainloop is done, so that it does not wait for them.
     typename P::Real bias[kColumnsEach] = {};
     float scale[kColumnsEach], row_scale[Tile::kSlabs][2];
 #pragma unroll
@@ -210,12 +199,12 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       }
     }
 
-    Sums<Tile, P> sums;
+    Accumulators<Tile, P> acc;
     float totals[Tile::kN / 2] = {};
     if (kTeams > 1 && tile != first_tile) sync_threads(kTurn + team, 128 * Tile::kGroups);
     int previous = 0;
-    if constexpr (P::kBlocked) {
-      // A narrow tile's product is shorter than the wait for it, so several run at a time.
+    if constexpr (P::kBlockScaled) {
+      // A narrow tile's wgmma is shorter than the wait for it, so several run at a time.
       constexpr int kTogether = Tile::kN <= 64 ? 3 : 1;
       int left = schedule.steps;
       if constexpr (kTogether > 1) {
@@ -225,7 +214,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       for (; left; --left) add_blocks<Tile, P, 1>(totals, shared, ring, row_offset, first_row);
     } else {
       for (int step = 0; step < schedule.steps; ++step, previous = ring.stage, ring.next()) {
-        start_step<Tile, P>(sums, shared, ring, row_offset, step);
+        start_step<Tile, P>(acc, shared, ring, row_offset, step);
         cute::warpgroup_wait<1>();
         if (step > 0 && lane == 0) shared.empty[previous].arrive();
       }
@@ -242,13 +231,14 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
     }
     if (!P::kResidual && thread == 0) cute::tma_store_wait<0>();
     sync_threads(kOwn + group, 128);
-    if constexpr (!P::kBlocked) {
+    if constexpr (!P::kBlockScaled) {
       cute::warpgroup_wait<0>();
-      pin(sums);
+      fence_registers(acc);
       if (lane == 0) shared.empty[previous].arrive();
     }
     if (Tile::kSplits && schedule.splits > 1) {
-      P::kBlocked ? gather(totals, shared, split, schedule.splits) : gather(sums[0], shared, split, schedule.splits);
+      const auto split_k = schedule.split_k<Tile>(shared);
+      P::kBlockScaled ? split_k.reduce_to_first(totals) : split_k.reduce_to_first(acc[0]);
       if (split) return;
     }
     if (P::kResidual) shared.residual[group].wait(residual_phase), residual_phase ^= 1;
@@ -273,9 +263,9 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
           const int at = 4 * j + i % 2 * 2 + e;
-          const float sum = P::kBlocked ? totals[at] : as_float(sums[i / 2][at]);
+          const float sum = P::kBlockScaled ? totals[at] : as_float(acc[i / 2][at]);
           const float scale = P::kScaled ? row_scale[i / 2][i % 2] * scales[e] : 1.f;
-          pair[e] = P::kQuantizes ? fmaf(sum, scale, biases[e]) : P::finish(sum, scale, biases[e], residuals[e]);
+          pair[e] = P::kQuantizes ? fmaf(sum, scale, biases[e]) : P::epilogue(sum, scale, biases[e], residuals[e]);
         }
         if constexpr (P::kQuantizes) {
           static_assert(P::kGelu);
@@ -306,7 +296,7 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
     sync_threads(kOwn + group, 128);
     if (thread == 0) {
       for (int box = 0; box < kBoxes; ++box) {
-        store_box(out_map, staged + box * Tile::kRows * kWidth, column + box * kBoxColumns, row, place.matrix);
+        tma_store(out_map, staged + box * Tile::kRows * kWidth, column + box * kBoxColumns, row, place.matrix);
       }
       cute::tma_store_arrive();
     }
@@ -325,15 +315,16 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
   Store& shared = *reinterpret_cast<Store*>(memory);
   if (threadIdx.x < Store::kStages) {
     shared.full[threadIdx.x].init(Store::kProducers);
-    shared.empty[threadIdx.x].init((P::kBlocked ? 32 : 4) * Tile::kSharers);
+    shared.empty[threadIdx.x].init((P::kBlockScaled ? 32 : 4) * Tile::kSharers);
     if (threadIdx.x < Tile::kGroups) shared.residual[threadIdx.x].init(1);
-    if (Tile::kSplits && threadIdx.x == 0) shared.gathered.init(1);
     cutlass::arch::fence_barrier_init();
   } else if (threadIdx.x == 32) {
     for (const CUtensorMap* map : {&b, &a, &out, &residual}) cute::prefetch_tma_descriptor(map);
   }
+  const auto split_k = schedule.split_k<Tile>(shared);
+  split_k.open();
   __syncthreads();
-  if (Tile::kSplits && schedule.splits > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  split_k.wait_until_open();
   const int group = warpgroup_index();
   if (group == 0) {
     cutlass::arch::warpgroup_reg_dealloc<Tile::kGroups == 2 ? 40 : 32>();
@@ -346,7 +337,7 @@ __global__ void __launch_bounds__(128 * (Tile::kGroups + 1), 1)
 #endif
 }
 
-// Among how many blocks a tile's steps are shared out.
+// Returns the split-K factor: the number of blocks that share a tile's steps.
 template <class Tile>
 int splits_of(int64_t tiles, int64_t steps) {
   for (int splits : {4, 2}) {
@@ -361,18 +352,13 @@ void run(const P& p, cudaStream_t stream) {
   static_assert(Store::kStages >= Tile::kGroups && sizeof(Store) <= kHopperShared);
   const int64_t rows = ceil_div(p.m, Tile::kM), columns = ceil_div(p.n, Tile::kN);
   const int64_t tiles = p.matrices * rows * columns, panel = columns <= 24 ? columns : 12;
-  require(tiles < INT32_MAX / 2, "the product has too many tiles");
+  require(tiles < INT32_MAX / 2, "the GEMM has too many tiles");
   const int steps = ceil_div(p.k * sizeof(*p.a), 128), splits = splits_of<Tile>(tiles, steps);
-  const Schedule schedule{int(tiles),
-                          steps / splits,
-                          splits,
-                          rows * columns,
-                          rows * panel,
-                          panel,
-                          std::max<int64_t>(columns % panel, 1),
-                          int(columns / panel)};
+  Schedule schedule{int(tiles), steps / splits, splits};
+  schedule.per_matrix = rows * columns, schedule.per_panel = rows * panel, schedule.whole_panels = columns / panel;
+  schedule.panel_width = panel, schedule.last_width = std::max<int64_t>(columns % panel, 1);
   const Grid grid{std::min<int64_t>(tiles * splits, sm_count()), 128 * (Tile::kGroups + 1),
-                  sizeof(Store) + (splits - 1) * Tile::kM * Tile::kN * sizeof(float), splits};
+                  sizeof(Store) + inbox_bytes(splits, Tile::kAccumulatorBytes), splits};
   const auto result = [&](auto* data) {
     return tensor_map(data, p.matrices, p.m, p.n, p.n, Tile::kRows, Store::kOutWidth);
   };
@@ -382,46 +368,61 @@ void run(const P& p, cudaStream_t stream) {
           result(P::kResidual ? p.residual : p.out), p, schedule);
 }
 
-// An estimate, in clock cycles, that ranks the tiles for a product. Its numbers are fitted to Swin's products.
+// Estimates a tile's time in clock cycles, to rank the tiles. The numbers are fitted to Swin's GEMMs.
 template <class Tile, class P>
 double cost(const P& p) {
   const double tiles = double(p.matrices) * ceil_div(p.m, Tile::kM) * ceil_div(p.n, Tile::kN);
   const double rounds = std::ceil(tiles / sm_count()), steps = ceil_div(p.k * sizeof(*p.a), 128);
   const double loads = (0.5 + 1.8 * std::min(tiles / sm_count(), 1.)) * (std::min<int64_t>(Tile::kM, p.m) + Tile::kN);
-  const double product = steps * std::max({Tile::kM * Tile::kN / 32., loads, P::kBlocked ? 2.8 * Tile::kN : 80.});
+  const double mainloop = steps * std::max({Tile::kM * Tile::kN / 32., loads, P::kBlockScaled ? 2.8 * Tile::kN : 80.});
   const double epilogue = (930 + Tile::kRows * Tile::kN * (P::kGelu ? 0.21 : 0.048)) * Tile::kSharers;
-  if (Tile::kTeams == 1) return rounds * (product + epilogue);
-  return product + epilogue + (rounds - 1) * std::max(product, (product + epilogue) / 2);
+  if (Tile::kTeams == 1) return rounds * (mainloop + epilogue);
+  return mainloop + epilogue + (rounds - 1) * std::max(mainloop, (mainloop + epilogue) / 2);
 }
 
 template <class... Tiles>
-struct Choice {
-  static constexpr int kCount = sizeof...(Tiles);
+struct TileList {
+  static std::vector<GemmTactic> tactics() {
+    int index = 0;
+    return {GemmTactic{/*cublaslt=*/false, /*candidate=*/0, index++, Tiles::name}...};
+  }
 
-  // `index` is that of a tile, or negative for the cheapest.
+  // Launches the tactic's tile or, if it has none, the one with the lowest estimated cost.
   template <class P>
-  static void launch(const P& p, int index, cudaStream_t stream) {
+  static void launch(const P& p, const GemmTactic& tactic, cudaStream_t stream) {
     const double costs[] = {cost<Tiles>(p)...};
     void (*const runs[])(const P&, cudaStream_t) = {run<Tiles, P>...};
-    runs[index < 0 ? std::min_element(costs, costs + kCount) - costs : index % kCount](p, stream);
+    runs[tactic.tile < 0 ? std::min_element(costs, std::end(costs)) - costs : tactic.tile](p, stream);
   }
 };
 
-using AnyTile = Choice<Tile<2, 128, 1, 2>, Tile<2, 96, 1, 2>, Tile<1, 96, 1, 2>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>,
-                       Tile<1, 256, 2, 1>, Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>,
-                       Tile<1, 128, 3, 1>, Tile<1, 96, 3, 1>>;
-using BlockedTile = Choice<Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>, Tile<1, 128, 3, 1>,
-                           Tile<1, 96, 3, 1>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>>;
+using AnyTile = TileList<Tile<2, 128, 1, 2>, Tile<2, 96, 1, 2>, Tile<1, 96, 1, 2>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>,
+                         Tile<1, 256, 2, 1>, Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>,
+                         Tile<1, 128, 3, 1>, Tile<1, 96, 3, 1>>;
+using BlockedTile = TileList<Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>, Tile<1, 128, 3, 1>,
+                             Tile<1, 96, 3, 1>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>>;
 using QuantizingTile =
-    Choice<Tile<2, kBlock, 1, 2>, Tile<1, kBlock, 1, 2>, Tile<1, kBlock, 2, 1>, Tile<1, kBlock, 3, 1>>;
+    TileList<Tile<2, kBlock, 1, 2>, Tile<1, kBlock, 1, 2>, Tile<1, kBlock, 2, 1>, Tile<1, kBlock, 3, 1>>;
 template <class P>
-using Tiles = std::conditional_t<P::kBlocked, BlockedTile, std::conditional_t<P::kQuantizes, QuantizingTile, AnyTile>>;
+using Tiles =
+    std::conditional_t<P::kBlockScaled, BlockedTile, std::conditional_t<P::kQuantizes, QuantizingTile, AnyTile>>;
+
+// The tensor cores keep about 14 bits of an fp8 GEMM's accumulator and truncate the rest, so a sum of like-signed
+// terms falls short in proportion to its depth. Promoting partial results to float32 costs speed, so it starts beyond
+// the depths of ordinary layers, whose terms have mixed signs.
+constexpr int64_t kMaxFp8K = 4096;
+
+// Whether one accumulator can take the GEMM's whole depth. Blocks with their own scales are added up in float32.
+template <class P>
+bool accumulates(const P& p) {
+  return !P::kScaled || P::kBlockScaled || p.k <= (std::is_same_v<typename P::In, int8_t> ? kMaxInt8K : kMaxFp8K);
+}
 
 // TMA needs rows of whole 16 bytes, and coordinates that fit an int. The caller checks that pointers are aligned too.
 template <class P>
 bool fits(const P& p) {
-  return on_hopper() && aligned(16, p.k * sizeof(*p.a), p.n * sizeof(*p.out)) &&
+  return on_hopper() && accumulates(p) && aligned(16, p.k * sizeof(*p.a), p.n * sizeof(*p.out)) &&
          std::max({p.m, p.n, p.k}) < INT32_MAX - 256;
 }
 
-}  // namespace pipeline::hopper
+}  // namespace pipeline::sm90

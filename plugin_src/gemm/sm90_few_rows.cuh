@@ -1,14 +1,14 @@
-// A product with few rows and constant weights, on Hopper, in one launch with the normalising and quantising of the
-// rows.
+// A GEMM with a small M and constant weights, on Hopper, fused with the LayerNorm and the quantising of its rows.
 //
-// A block takes 16 rows, and each of up to four warpgroups 64 output channels. The weights come by TMA while the kernel
-// before still runs. Then each warp prepares a row in shared memory. The weights are the product's M, and the rows its
-// N. The sums are transposed through shared memory, so that a thread finishes 8 outputs of a row. Bound by latency.
+// A block takes 16 rows, and each of up to four warpgroups 64 output channels. The weights come by TMA while the
+// previous kernel still runs. Then each warp prepares a row in shared memory. The operands are swapped: the weights are
+// wgmma's M, and the rows its N. The accumulators are transposed through shared memory, so that a thread runs the
+// epilogue on 8 outputs of a row. The kernel is bound by latency.
 #pragma once
 
-#include "common/hopper.cuh"
-#include "common/layer_norm.cuh"
-#include "common/product.cuh"
+#include "arch/sm90/instructions.cuh"
+#include "gemm/problem.cuh"
+#include "norm/layer_norm.cuh"
 
 namespace pipeline::few_rows {
 
@@ -20,8 +20,8 @@ struct Storage {
   Barrier weights[kGroups];
 };
 
-// The two sources of rows: plain ones to quantise, and a LayerNorm.
-// `staged` runs before the inputs are ready; `prepare` is as LayerNorm's `normalize`.
+// Rows come from one of two sources: a tensor to quantise, or a LayerNorm.
+// `staged` runs before the inputs are ready; `prepare` has the contract of LayerNorm's `normalize`.
 template <class T>
 __device__ const T* staged(const T* x, Storage&) {
   return x;
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(32 * kRows, 2)
     cutlass::arch::fence_barrier_init();
     shared.weights[group].arrive_and_expect_tx(boxes * 128 * kOutputs);
     for (int box = 0; box < boxes; ++box)
-      load_box(weights, shared.weights[group], own + box * 128 * kOutputs, box * 128 / sizeof(E), first_output);
+      tma_load(weights, shared.weights[group], own + box * 128 * kOutputs, box * 128 / sizeof(E), first_output);
   }
   // The warpgroups that share a block's scale finish their outputs together.
   constexpr int kTeam = P::kQuantizes ? kBlock / kOutputs : 1, kLanes = kTeam * kOutputs / 8, kPitch = 8 * kLanes + 4;
@@ -108,32 +108,32 @@ __global__ void __launch_bounds__(32 * kRows, 2)
   __syncthreads();
   if (!multiplies) return;
 
-  typename Wgmma<E, kRows>::Sum sums[8];
+  typename Wgmma<E, kRows>::Accumulator acc[8];
   const uint64_t a = tile_descriptor(own), b = tile_descriptor(operand);
   shared.weights[group].wait(0);
   cute::warpgroup_arrive();
 #pragma unroll 4
   for (int step = 0; step < bytes / 32; ++step) {
     const int box = step / 4, inside = step % 4 * 2;
-    Wgmma<E, kRows>::run(sums, a + box * 8 * kOutputs + inside, b + box * 8 * kRows + inside, step);
+    Wgmma<E, kRows>::run(acc, a + box * 8 * kOutputs + inside, b + box * 8 * kRows + inside, step);
   }
   cute::warpgroup_commit_batch();
   cute::warpgroup_wait<0>();
-  pin(sums);
+  fence_registers(acc);
   float* transposed = reinterpret_cast<float*>(own - member * boxes * 128 * kOutputs);  // in place of the weights
   sync_threads(1 + group / kTeam, 128 * kTeam);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     transposed[(i / 4 * 8 + lane % 4 * 2 + i % 2) * kPitch + warp % (4 * kTeam) * 16 + i / 2 % 2 * 8 + lane / 4] =
-        as_float(sums[i]);
+        as_float(acc[i]);
   }
   sync_threads(1 + group / kTeam, 128 * kTeam);
 
   auto results = load<8>(transposed + row * kPitch + column);
 #pragma unroll
   for (int i = 0; i < 8; ++i)
-    results[i] = P::finish(results[i], P::kScaled ? shared.scales[row] * column_scales[i] : 1.f, float(bias[i]),
-                           float(residual[i]));
+    results[i] = P::epilogue(results[i], P::kScaled ? shared.scales[row] * column_scales[i] : 1.f, float(bias[i]),
+                             float(residual[i]));
   if constexpr (P::kQuantizes) {
     RowScale<Out> block;
     for (float result : results.at) block.add(result);
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(32 * kRows, 2)
 #endif
 }
 
-// Runs it with the fewest warpgroups that let all blocks start at once. Returns false if none do.
+// Runs the kernel with the fewest warpgroups that let all blocks start at once. Returns false if none do.
 template <class P, class Source>
 bool launch(const Source& source, const P& p, cudaStream_t stream) {
   static_assert(kBlock == 2 * kOutputs);
@@ -159,9 +159,8 @@ bool launch(const Source& source, const P& p, cudaStream_t stream) {
       const int64_t tiles = ceil_div(p.n, groups * kOutputs), blocks = ceil_div(p.m, kRows) * tiles;
       const size_t shared = round_up(bytes, 128) * (groups * kOutputs + kRows) + sizeof(Storage);
       if (blocks > per_sm * sm_count() || per_sm * (shared + 1024) > kHopperShared + 1024) continue;
-      // Blocks that start early crowd onto the first multiprocessors to come free, unless each takes over half of one.
-      const size_t asked = per_sm == 1 ? std::max<size_t>(shared, kHopperShared / 2 + 512) : shared;
-      enqueue(kernel<P, Source>, {blocks, 32 * kRows, asked}, stream,
+      const Grid grid{blocks, 32 * kRows, shared};
+      enqueue(kernel<P, Source>, per_sm == 1 ? grid.spread(/*spare=*/false) : grid, stream,
               tensor_map(p.b, 1, p.b_rows(), p.k, p.k, kOutputs, 128), source, p, groups, Div32(tiles));
       return true;
     }

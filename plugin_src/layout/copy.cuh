@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/device.cuh"
+#include "common/tactics.cuh"
 
 namespace pipeline {
 
@@ -48,7 +49,7 @@ struct Runs {
   }
 };
 
-// Every run starts and ends on 16 bytes.
+// Reads runs that start and end on 16 bytes.
 struct AlignedReader {
   uint4 value;
 
@@ -59,7 +60,7 @@ struct AlignedReader {
   __device__ uint4 finish() const { return value; }
 };
 
-// Runs of any whole number of Units.
+// Reads runs of any whole number of Units.
 template <class Unit>
 struct UnitReader {
   Vec<Unit, 16 / sizeof(Unit)> units;
@@ -156,13 +157,15 @@ __global__ void __launch_bounds__(256) copy_kernel(const __grid_constant__ Layou
   }
 }
 
-// `bits` is the OR of every pointer and run length. A thread takes four chunks, or two if it has to shift them; tactic
-// 1 is the other way round.
+// A thread takes four chunks, or two if it has to shift them. The one other tactic swaps those counts.
+inline std::vector<Alternative> copy_tactics() { return {{"swap_chunks"}}; }
+
+// `bits` is the OR of every pointer and run length.
 template <class Layout>
-void copy_runs(Layout layout, uintptr_t bits, cudaStream_t stream, int tactic = 0) {
+void copy_runs(Layout layout, uintptr_t bits, cudaStream_t stream, Alternative swap_chunks = {}) {
   const auto start = [&](auto reader) {
     using Reader = decltype(reader);
-    const bool two = (bits % 4 != 0) != (tactic == 1);
+    const bool two = (bits % 4 != 0) != bool(swap_chunks);
     const int64_t blocks = layout.plan(4096 * (two ? 2 : 4));
     enqueue(two ? copy_kernel<Reader, 2, Layout> : copy_kernel<Reader, 4, Layout>, {blocks, 256}, stream, layout);
   };
@@ -216,17 +219,13 @@ struct GatheredRows {
 // out[row] = in[source(row)], or `zeros` where that is negative. `zeros` is aligned.
 template <class Source>
 void gather_rows(const void* in, void* out, int64_t rows, int64_t row_bytes, Source source, cudaStream_t stream,
-                 const void* zeros = nullptr, int tactic = 0) {
-  const GatheredRows<Source> layout{static_cast<const uint8_t*>(in),
-                                    static_cast<const uint8_t*>(zeros),
-                                    static_cast<uint8_t*>(out),
-                                    rows * row_bytes,
-                                    row_bytes,
-                                    source};
-  copy_runs(layout, uintptr_t(in) | uintptr_t(out) | row_bytes, stream, tactic);
+                 const void* zeros = nullptr, Alternative swap_chunks = {}) {
+  const auto *from = static_cast<const uint8_t*>(in), *padding = static_cast<const uint8_t*>(zeros);
+  const GatheredRows<Source> layout{from, padding, static_cast<uint8_t*>(out), rows * row_bytes, row_bytes, source};
+  copy_runs(layout, uintptr_t(in) | uintptr_t(out) | row_bytes, stream, swap_chunks);
 }
 
-// The last of `items` whose `start` is at or before `position`.
+// Returns the last of `items` whose `start` is at or before `position`.
 template <class Item, int N>
 __device__ int item_at(const Item (&items)[N], int64_t position) {
   int low = 0;

@@ -36,7 +36,7 @@ struct Strides {
   }
 };
 
-// The strides of N tensors broadcast to `out`, leaving out the last `skip` axes of each.
+// Returns the strides of N tensors broadcast to `out`, leaving out the last `skip` axes of each.
 template <int N>
 Strides<N> broadcast(const Tensor* inputs, const Tensor& out, int skip = 0) {
   Strides<N> map;
@@ -51,7 +51,7 @@ Strides<N> broadcast(const Tensor* inputs, const Tensor& out, int skip = 0) {
   return map;
 }
 
-// A source for gather_rows.
+// Tells gather_rows where each row of a strided tensor is.
 struct StridedRows {
   Strides<1> map;
   __device__ int64_t operator()(int64_t row) const {

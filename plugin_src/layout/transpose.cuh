@@ -2,7 +2,7 @@
 // Bound by memory. Past the input's rows and columns, the output is padded with zeros.
 #pragma once
 
-#include "common/strides.cuh"
+#include "layout/strides.cuh"
 
 namespace pipeline {
 

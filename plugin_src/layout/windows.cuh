@@ -24,14 +24,14 @@ struct WindowGrid {
     shift_y = (shift % rows + rows) % rows, shift_x = (shift % columns + columns) % columns;
   }
 
-  // The map's row for (y, x) of the window in row `down` and column `along` of an image; -1 if that is padding.
+  // Returns the map's row for (y, x) of the window in row `down` and column `along` of an image; -1 if that is padding.
   __device__ int64_t row(int64_t image, uint32_t down, uint32_t along, uint32_t y, uint32_t x) const {
     y += down * window.value + shift_y, x += along * window.value + shift_x;
     y = y < padded_height ? y : y - padded_height, x = x < padded_width ? x : x - padded_width;
     return y < height && x < width.value ? image * int64_t(tokens.value) + (y * width.value + x) : -1;
   }
 
-  // The row of the map that a row of the windows comes from, or -1.
+  // Returns the row of the map that a row of the windows comes from, or -1.
   __device__ int64_t map_row(int64_t window_row) const {
     const auto [image, index] = padded_tokens.divide(window_row);
     const auto [which, inside] = window_tokens.divide(index);

@@ -4,7 +4,7 @@
 // A group of lanes holds a row in registers, so memory is read once and bounds the speed. Longer rows are read again.
 #pragma once
 
-#include "common/windows.cuh"
+#include "layout/windows.cuh"
 
 namespace pipeline {
 

@@ -1,4 +1,4 @@
-// The library that lets TensorRT run a bundle's kernels with no Python: its creator, and the ways that it is loaded.
+// The library that lets TensorRT run a bundle's kernels with no Python: its creators, and the ways that it is loaded.
 //
 // Triton and `trtexec --staticPlugins` only `dlopen` it, so it registers itself then. `IPluginRegistry::loadLibrary`
 // asks `getCreators`. It links to no TensorRT library, so that it serves the full, lean and dispatch runtimes alike.
@@ -9,8 +9,10 @@ namespace {
 
 class Creator final : public trt::IPluginCreatorV3One {
  public:
+  explicit Creator(const char* version) : version_(version) {}
+
   const char* getPluginName() const noexcept override { return kName; }
-  const char* getPluginVersion() const noexcept override { return kVersion; }
+  const char* getPluginVersion() const noexcept override { return version_; }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
   const trt::PluginFieldCollection* getFieldNames() noexcept override { return &fields_; }
 
@@ -28,12 +30,13 @@ class Creator final : public trt::IPluginCreatorV3One {
   }
 
  private:
+  const char* const version_;
   const trt::PluginField field_{kField, nullptr, trt::PluginFieldType::kCHAR, 0};
   const trt::PluginFieldCollection fields_{1, &field_};
 };
 
 // Never destroyed, as a registry may outlive this library's statics.
-trt::IPluginCreatorInterface* const creator = new Creator;
+trt::IPluginCreatorInterface* const creators[] = {new Creator(kVersion), new Creator(kFirstVersion)};
 
 // Those of the runtimes in this process or, under LD_PRELOAD, of the first that can be loaded. Each library's name
 // holds its major version, within which TensorRT's interfaces stay the same.
@@ -53,14 +56,17 @@ std::vector<trt::IPluginRegistry*> global_registries() {
   return found;
 }
 
-// Another copy of this library keeps its place, and finds this one's kernels. The Python adapter would not find them,
-// so it gives way; the layers that it has already made go on working.
-bool register_creator() {
+// Another copy of this library keeps its place for the versions that it has, and finds this one's kernels. The Python
+// adapter would not find them, so it gives way; the layers that it has already made go on working.
+bool register_creators() {
   for (trt::IPluginRegistry* registry : global_registries()) {
-    trt::IPluginCreatorInterface* rival = registry->getCreator(kName, kVersion, kNamespace);
-    if (rival && rival->getAPILanguage() == trt::APILanguage::kCPP) continue;
-    if (rival) registry->deregisterCreator(*rival);
-    if (!registry->registerCreator(*creator, kNamespace)) throw std::runtime_error("TensorRT refused its creator");
+    for (trt::IPluginCreatorInterface* creator : creators) {
+      const char* version = static_cast<Creator*>(creator)->getPluginVersion();
+      trt::IPluginCreatorInterface* rival = registry->getCreator(kName, version, kNamespace);
+      if (rival && rival->getAPILanguage() == trt::APILanguage::kCPP) continue;
+      if (rival) registry->deregisterCreator(*rival);
+      if (!registry->registerCreator(*creator, kNamespace)) throw std::runtime_error("TensorRT refused its creator");
+    }
   }
   return true;
 }
@@ -75,11 +81,11 @@ bool make_way() {
 // Found at once, before the process can change its working directory.
 const std::string folder = guarded("cannot find the adapter's folder", std::string(), [] {
   Dl_info self;
-  if (!dladdr(&creator, &self)) throw std::runtime_error("dladdr failed");
+  if (!dladdr(&creators, &self)) throw std::runtime_error("dladdr failed");
   return std::filesystem::absolute(self.dli_fname).parent_path().string();
 });
 
-const bool registered = guarded("cannot register the adapter", false, register_creator);
+const bool registered = guarded("cannot register the adapter", false, register_creators, nullptr);
 
 // `loadLibrary` calls `setLoggerFinder`, then `getCreators`. `deregisterLibrary` calls only the second.
 std::atomic<bool> in_load_library;
@@ -92,16 +98,20 @@ extern "C" {
 
 const char* trt_pipeline_folder() { return pipeline::folder.c_str(); }
 
+const char* trt_pipeline_take_failure() { return pipeline::failures.take(); }
+
 void setLoggerFinder(nvinfer1::ILoggerFinder* finder) {
   pipeline::logger_finder = finder;
   pipeline::in_load_library = finder != nullptr;
 }
 
+// Only the current version is handed over. Given both, TensorRT 11.4's `deregisterLibrary` leaves one half removed, and
+// the registry is corrupted later. The first version stays in the global registry, which the others search.
 nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
   using namespace pipeline;
-  if (in_load_library.exchange(false)) guarded("cannot hand the creator over", false, make_way);
+  if (in_load_library.exchange(false)) guarded("cannot hand the creator over", false, make_way, nullptr);
   count = 1;
-  return &creator;
+  return creators;
 }
 }
 #pragma GCC visibility pop

@@ -13,6 +13,9 @@
 
 namespace pipeline {
 
+// The plugin versions. Stored engines hold both.
+constexpr const char *kFirstVersion = "1", *kVersion = "2";
+
 // An integer, a dim, an axis of one of the layer's inputs, or an operation on two sizes.
 struct Size {
   enum Kind { kNumber, kDim, kAxis, kSum, kProduct, kFloorDivide, kMin, kMax } kind;
@@ -28,17 +31,30 @@ struct Spec {
   std::vector<Size> shape;
 };
 
+// The values that one profile allows a dim.
+struct Limit {
+  std::string name;
+  Size size;
+  int64_t min, max, multiple_of;
+};
+
 struct Description {
+  const char* version = kFirstVersion;
+  // cuBLASLt needs 256, and TensorRT's plans give a plugin 128. The first version asked for no room to round up in.
+  size_t workspace_alignment = 1;
   std::string text, name, library, attrs;
   bool carrier;  // whether the layer has one more input, whose shape holds the dims that the others do not reveal
   std::vector<Size> dims;
   std::vector<std::pair<int64_t, Size>> patches;  // the int64 attributes that depend on dims, by offset
   std::vector<Spec> inputs, outputs;              // the kernel's, absent ones included
   std::vector<Spec> layer_inputs;                 // those that are present, then the carrier
+  std::vector<std::vector<Limit>> profiles;       // a launch must fit one of them, if there are any
 
   explicit Description(std::string source) : text(std::move(source)) {
     std::istringstream in(text);
     library = word(in);
+    const bool current = library == kVersion;
+    if (current) version = kVersion, workspace_alignment = 256, library = word(in);
     require(library.find('/') == std::string::npos);
     const std::string hex = word(in);
     for (size_t at = 0; at < hex.size(); at += 2) attrs.push_back(char(parse(hex.substr(at, 2), 0, 255, 16)));
@@ -50,6 +66,7 @@ struct Description {
     }
     for (auto* side : {&inputs, &outputs})
       for (int64_t left = number(in); left > 0; --left) side->push_back(spec(in));
+    for (int64_t left = current ? number(in) : 0; left > 0; --left) profiles.push_back(profile(in));
     require(!outputs.empty() && std::getline(in >> std::ws, name));
     for (const Spec& input : inputs)
       if (input.present) layer_inputs.push_back(input);
@@ -99,6 +116,14 @@ struct Description {
     Spec result{true, DType(number(in, 0, int(DType::boolean))), Format(number(in, 0, int(Format::DHWC8)))};
     for (int axis = 0; axis < rank; ++axis) result.shape.push_back(size(in));
     return result;
+  }
+
+  std::vector<Limit> profile(std::istream& in) const {
+    const auto positive = [&] { return number(in, 1, INT64_MAX); };
+    std::vector<Limit> limits;
+    for (int64_t left = number(in); left > 0; --left)
+      limits.push_back({word(in), size(in), positive(), positive(), positive()});
+    return limits;
   }
 };
 

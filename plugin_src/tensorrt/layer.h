@@ -6,7 +6,9 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <memory>
+#include <mutex>
 #include <numeric>
 #include <optional>
 
@@ -17,7 +19,7 @@ namespace pipeline {
 
 namespace trt = nvinfer1;
 
-constexpr const char *kName = "PipelinePlugin", *kNamespace = "trt_pipeline", *kVersion = "1", *kField = "description";
+constexpr const char *kName = "PipelinePlugin", *kNamespace = "trt_pipeline", *kField = "description";
 
 // In the order of DType and Format.
 constexpr trt::DataType kTypes[] = {trt::DataType::kFLOAT, trt::DataType::kHALF,  trt::DataType::kBF16,
@@ -30,21 +32,54 @@ constexpr trt::TensorFormat kFormats[] = {
 // Only `loadLibrary` provides one.
 inline std::atomic<trt::ILoggerFinder*> logger_finder;
 
-// No exception may reach TensorRT. Reports one, and gives `failure` in its place.
+// The latest failures of the layers, for a host that would put them in its own error. TensorRT does not pass them on.
+class Failures {
+ public:
+  void add(std::string message) {
+    const std::lock_guard lock(mutex_);
+    if (messages_.size() == kMost) messages_.pop_front();
+    messages_.push_back(std::move(message));
+  }
+  // Gives the oldest, which lasts until the thread's next call, or null.
+  const char* take() {
+    static thread_local std::string taken;
+    const std::lock_guard lock(mutex_);
+    if (messages_.empty()) return nullptr;
+    taken = std::move(messages_.front());
+    messages_.pop_front();
+    return taken.c_str();
+  }
+
+ private:
+  static constexpr size_t kMost = 20;
+  std::mutex mutex_;
+  std::deque<std::string> messages_;
+};
+
+// Never destroyed, as a layer may outlive this library's statics.
+inline Failures& failures = *new Failures;
+
+// No exception may reach TensorRT. Reports one, adds it to `record` unless that is null, and gives `failure` in its
+// place.
 template <class Result, class Body>
-Result guarded(const char* subject, Result failure, Body body) noexcept {
+Result guarded(const char* subject, Result failure, Body body, Failures* record = &failures) noexcept {
+  std::string message;
   try {
     return body();
   } catch (const std::exception& error) {
-    char message[4096];
-    std::snprintf(message, sizeof message, "trt-pipeline: %s: %s", subject, error.what());
-    trt::ILoggerFinder* finder = logger_finder;
-    if (trt::ILogger* logger = finder ? finder->findLogger() : nullptr)
-      logger->log(trt::ILogger::Severity::kERROR, message);
-    else
-      std::fprintf(stderr, "%s\n", message);
-    return failure;
+    message = error.what();
+  } catch (...) {
+    message = "it threw something that is not a std::exception";
   }
+  message = subject + (": " + message);
+  if (record) record->add(message);
+  message.insert(0, "trt-pipeline: ");
+  trt::ILoggerFinder* finder = logger_finder;
+  if (trt::ILogger* logger = finder ? finder->findLogger() : nullptr)
+    logger->log(trt::ILogger::Severity::kERROR, message.c_str());
+  else
+    std::fprintf(stderr, "%s\n", message.c_str());
+  return failure;
 }
 
 struct Symbols {
@@ -74,6 +109,31 @@ inline bool same_shape(const trt::Dims& dims, const int64_t* shape, int32_t rank
   return dims.nbDims == rank && std::equal(shape, shape + rank, dims.d);
 }
 
+// TensorRT checks each input against its profile's min and max, but knows nothing of a dim's `multiple_of`.
+inline void check_profiles(const Description& description, const Shapes& shapes) {
+  if (description.profiles.empty()) return;
+  const Sizes compute(description, shapes, Integers{});
+  const auto allows = [&](const Limit& limit) {
+    const int64_t value = compute(limit.size);
+    return limit.min <= value && value <= limit.max && value % limit.multiple_of == 0;
+  };
+  for (const auto& limits : description.profiles)
+    if (std::all_of(limits.begin(), limits.end(), allows)) return;
+
+  std::ostringstream message;
+  message << "the inputs have ";
+  for (const Limit& limit : description.profiles[0]) message << limit.name << " = " << compute(limit.size) << ", ";
+  const char* separator = "but the engine was built for ";
+  for (const auto& limits : description.profiles) {
+    for (const Limit& limit : limits) {
+      message << std::exchange(separator, ", ") << limit.name << " from " << limit.min << " to " << limit.max
+              << " in steps of " << limit.multiple_of;
+    }
+    separator = "; or ";
+  }
+  throw std::runtime_error(message.str());
+}
+
 // A layer at one set of shapes.
 struct Call {
   std::string attrs;
@@ -99,7 +159,7 @@ struct Call {
             workspace, stream,       tactic};
   }
 
-  // TensorRT checks each input against its profile, but not that they fit each other, or a dim's `multiple_of`.
+  // TensorRT checks each input against its profile, but not that they fit each other.
   static void bind(std::vector<Tensor>& tensors, const trt::PluginTensorDesc* described, const void* const* pointers) {
     for (Tensor& tensor : tensors) {
       if (!tensor) continue;
@@ -138,7 +198,7 @@ class Layer final : public trt::IPluginV3,
   }
 
   const char* getPluginName() const noexcept override { return kName; }
-  const char* getPluginVersion() const noexcept override { return kVersion; }
+  const char* getPluginVersion() const noexcept override { return description_->version; }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
 
   int32_t getNbOutputs() const noexcept override { return description_->outputs.size(); }
@@ -205,14 +265,14 @@ class Layer final : public trt::IPluginV3,
                           const trt::DynamicPluginTensorDesc*, int32_t) const noexcept override {
     using Ranged = trt::DynamicPluginTensorDesc;
     // There is no status to return, so a failure asks for more than any GPU has.
-    return guarded(subject_.c_str(), size_t(1) << 60, [&] {
+    return guarded(subject_.c_str(), size_t(1) << 48, [&] {
       size_t most = 0;
       for (const auto corner : {&Ranged::min, &Ranged::opt, &Ranged::max}) {
         const Call call(*description_, shapes_of(inputs, count, corner));
         for (int32_t tactic = kernel().last_tactic(call.raw(0)); tactic >= 0; --tactic)
           most = std::max(most, kernel().workspace_size(call.raw(tactic)));
       }
-      return most;
+      return most ? most + description_->workspace_alignment - 1 : 0;
     });
   }
 
@@ -230,10 +290,13 @@ class Layer final : public trt::IPluginV3,
                   cudaStream_t stream) noexcept override {
     return status([&] {
       const int32_t count = description_->layer_inputs.size();
-      Call call(*description_, shapes_of(described_inputs, count, &trt::PluginTensorDesc::dims));
+      const Shapes shapes = shapes_of(described_inputs, count, &trt::PluginTensorDesc::dims);
+      check_profiles(*description_, shapes);
+      Call call(*description_, shapes);
       Call::bind(call.inputs, described_inputs, inputs);
       Call::bind(call.outputs, described_outputs, outputs);
-      kernel().launch(call.raw(tactic_, workspace, stream));
+      const size_t gap = -reinterpret_cast<uintptr_t>(workspace) % description_->workspace_alignment;
+      kernel().launch(call.raw(tactic_, static_cast<char*>(workspace) + gap, stream));
     });
   }
 

@@ -1,23 +1,23 @@
-// The frame of the Hopper kernels that keep half a transformer block on chip.
+// The skeleton of the Hopper kernels that fuse half a transformer block: sm90_mlp.cuh and attention/sm90.cuh.
 //
-// Each warpgroup holds 64 rows in registers, as the A operand of every product. The weights, packed at build time in
-// the order of use, stream from L2 through a ring in shared memory that all the block's warpgroups read.
+// Each warpgroup holds 64 rows in registers, as the A operand of every GEMM. The weights, packed at build time in the
+// order of use, stream from L2 through a ring in shared memory that all the block's warpgroups read.
 //
-// Inside every 32 columns the weights are permuted so that a thread's results are 8 neighbouring columns of its two
-// rows. Rows then come and go in 16-byte accesses, and one product's results are the next one's operand as they lie.
-// pipeline/ops/panels.py does the packing.
+// Inside every 32 columns the weights are permuted so that a thread's accumulators are 8 neighbouring columns of its
+// two rows. Rows then come and go in 16-byte accesses, and one GEMM's results are the next one's operand with no
+// shuffle. pipeline/ops/panels.py does the packing.
 #pragma once
 
-#include "common/hopper.cuh"
+#include "arch/sm90/instructions.cuh"
 
-namespace pipeline::on_chip {
+namespace pipeline::fused {
 
-// A panel holds this much of K for each of a product's N rows.
+// A panel holds this much of K for each of a GEMM's N rows.
 __host__ __device__ constexpr int panel_depth(int bytes) {
   return bytes % 192 == 0 ? 192 : bytes % 128 == 0 ? 128 : bytes;
 }
 
-// Calls `each` with the size of every panel of a product.
+// Calls `each` with the size of every panel of a GEMM.
 template <class E, int N, int K, class Each>
 __device__ void panels_of(Each each) {
   constexpr int kDepth = panel_depth(K * sizeof(E));
@@ -36,7 +36,7 @@ __device__ uint32_t pair_bits(const Vec<T, 8>& values, int pair) {
   return reinterpret_cast<const uint32_t&>(values[2 * pair]);
 }
 
-// Rows as A fragments. In 8 bits they are quantised, each with its own scale.
+// An operand holds rows as A fragments. In 8 bits they are quantised, each with its own scale.
 template <class E, int K>
 struct Operand {
   uint32_t steps[K * sizeof(E) / 32][4];
@@ -62,8 +62,8 @@ struct Operand {
   }
 };
 
-// Where a thread's 8 neighbouring columns lie among a product's sums.
-__device__ constexpr int sum_index(int group, int half, int column) {
+// Where a thread's 8 neighbouring columns lie among a GEMM's accumulators.
+__device__ constexpr int accumulator_index(int group, int half, int column) {
   return 16 * group + column / 2 * 4 + 2 * half + column % 2;
 }
 
@@ -73,9 +73,10 @@ struct Layer {
   static constexpr int kFloats = sizeof(E) == 1 ? 2 * N : N;
   const float* vectors;
 
-  // Calls `use(half, values)` with the finished results for 32 columns, from `column`, that are `group` in `sums`.
-  template <class Sum, int kCount, class Use>
-  __device__ void finish(const Sum (&sums)[kCount], int group, int column, const float (&row_scale)[2], Use use) const {
+  // Calls `use(half, values)` with the finished results for 32 columns, from `column`, that are `group` in `acc`.
+  template <class Accumulator, int kCount, class Use>
+  __device__ void epilogue(const Accumulator (&acc)[kCount], int group, int column, const float (&row_scale)[2],
+                           Use use) const {
     const auto bias = load<8>(vectors + column + own_columns());
     Vec<float, 8> scales;
     if constexpr (sizeof(E) == 1) scales = load<8>(vectors + N + column + own_columns());
@@ -84,15 +85,15 @@ struct Layer {
       Vec<float, 8> values;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float sum = as_float(sums[sum_index(group, half, i)]);
-        values[i] = sizeof(E) == 1 ? fmaf(sum * scales[i], row_scale[half], bias[i]) : sum + bias[i];
+        const float value = as_float(acc[accumulator_index(group, half, i)]);
+        values[i] = sizeof(E) == 1 ? fmaf(value * scales[i], row_scale[half], bias[i]) : value + bias[i];
       }
       use(half, values);
     }
   }
 };
 
-// A thread's two rows of x and of the result. One that is negative is not written.
+// A thread's two rows of x and of the result. A row with a negative index is not written.
 struct RowPair {
   int64_t index[2];
 
@@ -116,7 +117,8 @@ struct RowPair {
   }
 };
 
-// LayerNorm of the rows, as an operand. `vectors` are its weight and bias. With kZeros, a negative row gives zeros.
+// Returns the LayerNorm of the rows, as an operand. `vectors` are its weight and bias. With kZeros, a negative row
+// gives zeros.
 template <class E, int kChannels, bool kZeros, class T>
 __device__ Operand<E, kChannels> normalized(const T* x, const RowPair& rows, const float* vectors, float epsilon) {
   Rows<T, kChannels> values;
@@ -124,8 +126,8 @@ __device__ Operand<E, kChannels> normalized(const T* x, const RowPair& rows, con
   float factor[2], offset[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    // One pass, about the row's first value so that a large mean does not cancel the variance, and halved so that the
-    // difference cannot overflow.
+    // The statistics take one pass. Values are shifted by the row's first, so that a large mean does not cancel the
+    // variance, and halved, so that the difference cannot overflow.
     const T pivot = __shfl_sync(~0u, values[0][half][0], 0, 4) * T(-0.5f);
     float sum[2] = {}, squares[2] = {};
 #pragma unroll
@@ -172,7 +174,7 @@ template <class Store>
 struct Weights {
   Store& shared;
   int group;
-  int sharers;  // how many warpgroups work on one item, and take its products in turn
+  int sharers;  // how many warpgroups work on one item, and take its GEMMs in turn
   Ring<Store::kStages> ring;
 
   static constexpr int kJoin = 5, kTurn = 6;  // named barriers; each sharer has one for its turn
@@ -193,9 +195,9 @@ struct Weights {
     release(ring.stage);
     ring.next();
   }
-  // sums (+)= a * (the next panels)^T
-  template <class E, int K, class Sum, int kCount>
-  __device__ void multiply(Sum (&sums)[kCount], const Operand<E, K>& a, bool accumulate = false) {
+  // acc (+)= a * (the next panels)^T
+  template <class E, int K, class Accumulator, int kCount>
+  __device__ void multiply(Accumulator (&acc)[kCount], const Operand<E, K>& a, bool accumulate = false) {
     constexpr int N = 2 * kCount, kDepth = panel_depth(K * sizeof(E)), kWidth = swizzle_width(kDepth);
     int previous;
     take_turn();
@@ -206,7 +208,7 @@ struct Weights {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int byte = 0; byte < kDepth; byte += 32) {
-        Wgmma<E, N>::run(sums, a.steps[(panel * kDepth + byte) / 32],
+        Wgmma<E, N>::run(acc, a.steps[(panel * kDepth + byte) / 32],
                          b + (byte / kWidth * N * kWidth + byte % kWidth) / 16, panel || byte || accumulate);
       }
       cute::warpgroup_commit_batch();
@@ -214,7 +216,7 @@ struct Weights {
     }
     pass_turn(K * sizeof(E) / kDepth);
     cute::warpgroup_wait<0>();
-    pin(sums);
+    fence_registers(acc);
     release(previous);
   }
 };
@@ -230,7 +232,7 @@ struct Arguments {
   int items;  // of 64 rows
 };
 
-// With kShared there is a block for each item.
+// With kShared there is a block for each item, and its warpgroups share the item.
 template <class Half, bool kShared>
 __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __grid_constant__ Half half) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -270,7 +272,7 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
       weights.ring.skip(group * Half::kPanelsEach);
       if (group == kGroups - 1) weights.pass_turn(0);
       half.run(blockIdx.x, weights, prepared);
-      if (group == Half::kProducts % kGroups) weights.take_turn();
+      if (group == Half::kGemms % kGroups) weights.take_turn();
       return;
     }
     for (int first = blockIdx.x; first < half.items; first += stride) {
@@ -303,4 +305,4 @@ void launch(const Half& half, cudaStream_t stream) {
 // The thread's upper row among a warpgroup's 64. Its lower one is 8 further on.
 __device__ inline int upper_row() { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4; }
 
-}  // namespace pipeline::on_chip
+}  // namespace pipeline::fused

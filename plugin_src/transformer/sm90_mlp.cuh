@@ -1,18 +1,22 @@
-// The whole MLP in one launch: the hidden rows are made and used up a chunk at a time, and never leave registers.
-// In 8 bits a chunk is one block with its own scale. Bound by the tensor cores in 16 bits, and by the GELU in 8.
+// The MLP half of a transformer block, fused into one launch on Hopper: out = x + fc2(gelu(fc1(LayerNorm(x)))) on rows
+// of kChannels.
+//
+// A warpgroup takes 64 rows. The hidden activations are made and used up a chunk of columns at a time, and never leave
+// registers. In 8 bits a chunk is one block with its own scale. The kernel is bound by the tensor cores in 16 bits, and
+// by the GELU in 8.
 #pragma once
 
-#include "common/on_chip.cuh"
-#include "common/product.cuh"
+#include "gemm/problem.cuh"
+#include "transformer/sm90_fused.cuh"
 
-namespace pipeline::on_chip {
+namespace pipeline::fused {
 
 template <class T, class E, int kChannels_, int kHidden>
 struct Mlp : Arguments<T> {
   static constexpr bool kScaled = sizeof(E) == 1;
   static constexpr int kChannels = kChannels_, kChunk = kScaled ? kBlock : 64;
   static constexpr int kGroups = kChannels <= 128 ? 3 : 2;
-  // How many of fc2's outputs one product covers. 8-bit sums need registers beside the running total.
+  // How many of fc2's outputs one GEMM covers. 8-bit accumulators need registers beside the running total.
   static constexpr int kPiece = !kScaled ? kChannels : kChannels % 96 == 0 ? 96 : 64;
   using First = Layer<E, kHidden>;
   using Second = Layer<E, kChannels>;
@@ -49,19 +53,19 @@ struct Mlp : Arguments<T> {
     float total[kChannels / 2] = {};
 #pragma unroll 1
     for (int column = 0; column < kHidden; column += kChunk) {
-      typename Wgmma<E, kChunk>::Sum sums[kChunk / 2];
-      weights.multiply(sums, normed);
+      typename Wgmma<E, kChunk>::Accumulator acc[kChunk / 2];
+      weights.multiply(acc, normed);
       Rows<T, kChunk> activated;
 #pragma unroll
       for (int group = 0; group < kChunk / 32; ++group) {
-        first.finish(sums, group, column + 32 * group, normed.scale, [&](int half, const Vec<float, 8>& values) {
+        first.epilogue(acc, group, column + 32 * group, normed.scale, [&](int half, const Vec<float, 8>& values) {
 #pragma unroll
           for (int i = 0; i < 8; i += 2) {
             if constexpr (kScaled) {
               reinterpret_cast<__half2&>(activated[group][half][i]) = coarse_gelu(values[i], values[i + 1]);
             } else {
               reinterpret_cast<uint32_t&>(activated[group][half][i]) =
-                  pack<T>(gelu<T>(values[i]), gelu<T>(values[i + 1]));
+                  pack<T>(gelu<T, true>(values[i]), gelu<T, true>(values[i + 1]));
             }
           }
         });
@@ -70,7 +74,7 @@ struct Mlp : Arguments<T> {
       if constexpr (kScaled) {
 #pragma unroll
         for (int piece = 0; piece < kChannels; piece += kPiece) {
-          typename Wgmma<E, kPiece>::Sum part[kPiece / 2];
+          typename Wgmma<E, kPiece>::Accumulator part[kPiece / 2];
           weights.multiply(part, hidden);
 #pragma unroll
           for (int i = 0; i < kPiece / 2; ++i) total[piece / 2 + i] += hidden.scale[i / 2 % 2] * as_float(part[i]);
@@ -84,11 +88,11 @@ struct Mlp : Arguments<T> {
     own.read<kChannels, kChannels>(residual, this->x);
 #pragma unroll
     for (int group = 0; group < kChannels / 32; ++group) {
-      second.finish(total, group, 32 * group, {1, 1}, [&](int half, const Vec<float, 8>& values) {
+      second.epilogue(total, group, 32 * group, {1, 1}, [&](int half, const Vec<float, 8>& values) {
         own.write<kChannels>(this->out, half, 32 * group, values, residual[group][half]);
       });
     }
   }
 };
 
-}  // namespace pipeline::on_chip
+}  // namespace pipeline::fused

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.bundle.bundle import Bundle, seal
 from pipeline.runtime import editions
-from pipeline.runtime.bundle import Bundle, seal
-from pipeline.runtime.compatibility import check_machine
+from pipeline.runtime.engine import EXECUTORS
 from pipeline.runtime.gpu import Gpu
 from tests.harness import cli, noise, one_op
 
@@ -24,6 +25,10 @@ def config(tmp_path_factory):
 @pytest.fixture(scope="module")
 def built(config):
     return pipeline.build(config, out=config.parent / "out", check=False)
+
+
+def check_machine(manifest, gpu):
+    return EXECUTORS[manifest.backend].check_machine(manifest, gpu)
 
 
 def edited(built, folder, change):
@@ -52,7 +57,7 @@ def test_a_manifest_that_is_not_one(tmp_path, content):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2, files=None), "format version 2"),
+        (lambda m: m.update(format_version=3, files=None), "format version 3"),
         (lambda m: m["outputs"]["y"].update(shape=[2, 4]), "does not match its checksum"),
         (lambda m: m["files"].pop("plan.json"), "does not match its checksum"),
         (lambda m: m.update(backend="tensorrt"), "does not match its checksum"),
@@ -98,15 +103,18 @@ def test_any_edit_is_refused_plainly_or_is_harmless(built, data, value):
     try:
         bundle = Bundle.open(edited(built, built.path.with_name("fuzzed"), change))
         bundle.check()
-        check_machine(bundle.manifest, Gpu(0, "GPU", built.manifest["architectures"][0]))
+        check_machine(bundle.manifest, Gpu(0, "GPU", built.manifest.architectures[0]))
     except pipeline.PipelineError as error:
         assert "rebuild" in str(error).lower() or "not a bundle" in str(error)
     else:
-        assert all(bundle.manifest[key] == built.manifest[key] for key in ("inputs", "outputs", "plugins", "files"))
+        assert all(
+            getattr(bundle.manifest, key) == getattr(built.manifest, key)
+            for key in ("inputs", "outputs", "plugins", "files")
+        )
 
 
 def test_each_file_is_checked(built, tmp_path):
-    for name in built.manifest["files"]:
+    for name in built.manifest.files:
         shutil.copytree(built.path, tmp_path, dirs_exist_ok=True)
         (tmp_path / name).write_bytes((built.path / name).read_bytes() + b"\0")
         with pytest.raises(pipeline.InputError, match=f"{name} is missing or does not match its checksum"):
@@ -145,7 +153,7 @@ def test_the_advice_to_rebuild_works(built, config, tmp_path):
 )
 def test_the_machine_must_suit_the_bundle(built, monkeypatch, backend, built_for, gpu, installed, message):
     monkeypatch.setattr(editions, "installed_version", lambda _: installed)
-    manifest = built.manifest | {"backend": backend, "architectures": built_for, "tools": {backend: "11.1.0.106"}}
+    manifest = replace(built.manifest, backend=backend, architectures=built_for, tools={backend: "11.1.0.106"})
     if message is None:
         assert check_machine(manifest, Gpu(0, "GPU", gpu)) is None
     else:

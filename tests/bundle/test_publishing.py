@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.files import file_digest
-from pipeline.runtime.bundle import FORMAT_VERSION, Bundle, seal
-from pipeline.stages import publishing
+from pipeline.base.files import file_digest
+from pipeline.bundle import publishing
+from pipeline.bundle.bundle import Bundle
+from pipeline.bundle.manifest import Batching, Manifest
+from pipeline.bundle.migrations import FORMAT_VERSION
 from tests.harness import ROOT, cli, noise, one_op
 
 CONTENTS = {
@@ -38,10 +40,20 @@ def publish(out, which, **manifest):
     with publishing.staging(out) as folder:
         write(folder, [*CONTENTS[which], "report.json", "report.html"], which)
         files = {name: file_digest(folder / name) for name in CONTENTS[which]}
-        manifest = {"format_version": FORMAT_VERSION, "backend": "cuda", "verified": "gpu", "files": files} | manifest
-        manifest |= {"name": "model", "tools": {}, "architectures": [90], "ops": [], "plugins": {}}
-        (folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": seal(manifest)}))
-        publishing.publish(Bundle(folder, manifest), out)
+        about = {
+            "name": "model",
+            "backend": "cuda",
+            "tools": {},
+            "architectures": (90,),
+            "ops": [],
+            "impl_search": None,
+            "plugins": {},
+        }
+        bundle = Bundle(
+            folder, Manifest({}, {}, [], batching=Batching(0), files=files, **about, **{"verified": "gpu"} | manifest)
+        )
+        bundle.write_manifest()
+        publishing.publish(bundle, out)
 
 
 def whole(out):
@@ -183,7 +195,7 @@ def test_a_real_build_that_is_killed_or_cannot_write_leaves_the_last_bundle(conf
         assert moved.manifest == good
     assert "out of disk space" in done.stderr
     bundle = pipeline.build(config, {"precision": "fp16"}, out)
-    assert bundle.manifest["ops"][0]["precision"] == "fp16" and listing(out) == {*bundle.files, *MINE}
+    assert bundle.manifest.ops[0].precision == "fp16" and listing(out) == {*bundle.files, *MINE}
 
 
 def test_eight_builds_into_one_folder_all_succeed(config, tmp_path):

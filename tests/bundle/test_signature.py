@@ -1,16 +1,17 @@
 import pytest
 
-from pipeline.dims import Dim
-from pipeline.errors import InputError
-from pipeline.runtime.signature import Signature
-from pipeline.specs import Spec
+from pipeline.base.dims import Dim
+from pipeline.base.errors import InputError
+from pipeline.base.specs import Spec
+from pipeline.bundle.records import dump, load
+from pipeline.bundle.signature import Signature
 
 N = Dim.named("n")
 PROFILES = [
     {"n": {"min": 1, "opt": 2, "max": 8, "multiple_of": 1}},
     {"n": {"min": 4, "opt": 8, "max": 16, "multiple_of": 2}},
 ]
-SIGNATURE = Signature.load(Signature({"a": Spec("float32", (4 * N, 3)), "b": Spec("int32", (N,))}, {}, PROFILES).dump())
+SIGNATURE = load(Signature, dump(Signature({"a": Spec("float32", (4 * N, 3)), "b": Spec("int32", (N,))}, {}, PROFILES)))
 
 
 @pytest.mark.parametrize(("n", "profile"), [(1, 0), (7, 0), (8, 1), (16, 1)])

@@ -4,11 +4,11 @@ import re
 import pytest
 import yaml
 
+from pipeline.base.errors import Where
+from pipeline.commands.json_schema import schema_text
 from pipeline.config.load import KEYS
 from pipeline.config.tree import read_yaml
-from pipeline.errors import Where
-from pipeline.ops import OPS
-from pipeline.stages.json_schema import schema_text
+from pipeline.ops import built_in_ops
 from tests.harness import ROOT
 
 SCHEMA = json.loads(schema_text())
@@ -39,7 +39,7 @@ def test_the_shipped_schema_is_current():
 def test_it_has_every_key_and_every_attribute():
     pytest.importorskip("jsonschema").Draft7Validator.check_schema(SCHEMA)
     assert SCHEMA["properties"].keys() == set(KEYS)
-    for op in OPS.values():
+    for op in built_in_ops().values():
         assert SCHEMA["definitions"][op.__name__]["properties"].keys() == op.model_fields.keys()
 
 

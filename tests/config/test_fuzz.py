@@ -11,13 +11,13 @@ import shutil
 import pytest
 
 import pipeline
+from pipeline.base.dims import Dim
+from pipeline.base.errors import Where
+from pipeline.base.expressions import ExpressionError, compute
 from pipeline.config.custom import DTYPE_FORMATS, parse_combination
 from pipeline.config.layers import parse_assignments
 from pipeline.config.templates import Filler
 from pipeline.config.tree import read_yaml
-from pipeline.dims import Dim
-from pipeline.errors import Where
-from pipeline.expressions import ExpressionError, compute
 from tests.harness import ROOT
 
 SCALE = int(os.environ.get("FUZZ_SCALE", "1"))

@@ -3,7 +3,7 @@
 import pytest
 
 import pipeline
-from pipeline.stages.scaffold import new_op
+from pipeline.commands.scaffold import new_op
 from tests.harness import cli, noise, one_op
 
 NAMES = ["../up", "/tmp/x", "..", "a/b", "-o", "a b", "a\n", "a;b", "a\0", '"', "<b>", "$(", "`x`", "a" * 201]
@@ -33,4 +33,4 @@ def test_odd_paths_and_text_reach_neither_a_shell_nor_the_source(tmp_path):
         config, overrides | {"ops.y.attrs.note": text, "backend": "cuda"}, folder / "out", check=False
     )
     bundle.check()
-    assert bundle.manifest["plugins"] and not list(tmp_path.rglob("ran"))
+    assert bundle.manifest.plugins and not list(tmp_path.rglob("ran"))

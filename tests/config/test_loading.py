@@ -58,7 +58,11 @@ def write(tmp_path):
 
 def summary(path, *assignments):
     network = pipeline.validate(path, parse_assignments(assignments)).network
-    return network.inputs, network.domain.profiles, [(n.name, n.op, n.inputs, n.precision) for n in network.nodes]
+    return (
+        network.inputs,
+        network.domain.profiles,
+        [(n.name, n.op, (n.input_names, n.specs), n.precision) for n in network.nodes],
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def test_set_reaches_dims_and_ops_by_name(write):
 
 def test_blocks_repeat_nest_and_skip(write):
     network = pipeline.validate(write(BLOCKS)).network
-    assert [(node.name, *node.inputs.values()) for node in network.nodes] == [
+    assert [(node.name, *node.input_names) for node in network.nodes] == [
         ("stages.0.blocks.0.act", "x"),
         ("stages.0.blocks.0.sum", "x", "stages.0.blocks.0.act"),
         ("stages.1.blocks.0.act", "stages.0"),

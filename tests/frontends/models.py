@@ -1,8 +1,5 @@
 """Writes ONNX files for the importer's tests, and checks an import against ONNX Runtime on the file."""
 
-import contextlib
-import io
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -11,9 +8,9 @@ import onnx.parser
 import onnxruntime
 
 import pipeline
-from pipeline.checks.cpu import CpuModel
-from pipeline.dims import concrete
-from pipeline.graph.precision import float32_reference
+from pipeline.accuracy.cpu import CpuModel
+from pipeline.base.dims import concrete
+from pipeline.passes.precision import float32_reference
 from tests.harness import error_of, noise, write_config
 
 BATCH = {"batch": {"min": 1, "opt": 2, "max": 5}}
@@ -22,7 +19,8 @@ BATCH = {"batch": {"min": 1, "opt": 2, "max": 5}}
 def from_text(folder, text, weights=None, opset=18, **saving):
     """`text` is a graph in ONNX's own syntax. A shape among `weights` stands for seeded values."""
     domains = ", ".join(
-        f'"{name}": {version}' for name, version in {"": opset, "acme": 1, "mmcv": 1, "mmdeploy": 1}.items()
+        f'"{name}": {version}'
+        for name, version in {"": opset, "acme": 1, "mmcv": 1, "mmdeploy": 1, "com.microsoft": 1}.items()
     )
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{domains}]>\n{text}")
     for seed, (name, value) in enumerate((weights or {}).items()):
@@ -33,27 +31,10 @@ def from_text(folder, text, weights=None, opset=18, **saving):
 
 
 def from_torch(folder, module, inputs, exporter="torchscript", opset=17, outputs=("y",), axes=None):
-    import torch
+    from benchmarks.models import export
 
-    axes = {0: "batch"} if axes is None else axes
-    examples = tuple(torch.as_tensor(array) for array in inputs.values())
-    options = {"dynamo": False, "opset_version": opset, "dynamic_axes": dict.fromkeys(inputs, axes)}
-    if exporter == "dynamo":
-        options = {"dynamo": True, "dynamic_shapes": ((axes,) * len(inputs),)}
-
-    class Wrapper(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = module
-
-        def forward(self, *tensors):
-            result = self.model(*tensors)
-            return tuple(result[name] for name in outputs) if isinstance(result, dict) else result
-
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        path = folder / "model.onnx"
-        torch.onnx.export(Wrapper().eval(), examples, path, input_names=[*inputs], output_names=[*outputs], **options)
-    return path
+    axes = dict.fromkeys(inputs, {0: "batch"} if axes is None else axes)
+    return export(module, inputs, outputs, axes, folder / "model.onnx", exporter, opset)
 
 
 def config_for(path, **keys):
@@ -84,4 +65,4 @@ def kinds(network):
 
 
 def misses(network):
-    return "; ".join(f"{miss.pattern}: {miss.reason}" for miss in network.origin.near_misses)
+    return "; ".join(f"{miss.pattern}: {miss.reason}" for miss in network.near_matches)

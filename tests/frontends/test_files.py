@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import pipeline
+from pipeline.accuracy.reference import reference_of
+from pipeline.base.dims import Dim
 from pipeline.cli import app
+from tests.frontends.models import BATCH, config_for, from_text, imported
 from tests.harness import ROOT, needs_rtx
-from tests.importing.models import BATCH, config_for, from_text, imported
 
 MLP = """g (float[batch, 64] x) => (float[batch, 64] y, float[batch, 64] h) {
     ["/fc1/MatMul"] p = MatMul(x, w)  ["/fc1/Add"] h = Add(p, b)  ["/act/Tanh"] t = Tanh(h)
@@ -78,10 +80,30 @@ def test_external_data_stays_in_the_models_folder(tmp_path, way):
     assert "outside the model's folder" in refusal(config)
 
 
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_external_data_in_the_hugging_face_cache(tmp_path, dtype):
+    (blobs := tmp_path / "blobs").mkdir()
+    (snapshot := tmp_path / "snapshots/main/onnx").mkdir(parents=True)
+    weight = np.arange(64 * 64).reshape(64, 64).astype("float32" if dtype == "float" else dtype)
+    text = f"g ({dtype}[1, 64] x) => ({dtype}[] y) {{ y = MatMul(x, w) }}"
+    path = from_text(snapshot, text, {"w": weight}, save_as_external_data=True, location="model.onnx_data")
+    for file, blob in ((path, "3fa1"), (snapshot / "model.onnx_data", "9c0d")):
+        file.rename(blobs / blob)
+        file.symlink_to(f"../../../blobs/{blob}")
+    network, x = pipeline.validate(config_for(path)).network, np.eye(1, 64, dtype="f")
+    assert np.array_equal(network.nodes[0].inputs["weight"].read(), weight.T)
+    reference, label = reference_of(network)
+    assert label == "model.onnx" and np.array_equal(reference(x=x)["y"], weight[:1])
+
+    (blobs / "9c0d").rename(tmp_path / "elsewhere")
+    (blobs / "9c0d").symlink_to(tmp_path / "elsewhere")
+    assert "outside the model's folder" in refusal(snapshot / "model.yaml")
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("[bad] i = NonZero(x) y = Cast<to = 1>(i)", "depends on data"),
+        ("[bad] y = Unique(x)", "depends on data"),
         (
             """s = Shape<end = 1>(x) n = Squeeze(s) z = Constant<value_int = 0>() k = Constant<value_int = 1>()
             r = Range(z, n, k) [bad] y = Gather<axis = 1>(x, r)""",
@@ -105,13 +127,11 @@ def test_a_node_that_cannot_be_imported_is_named(tmp_path, body, message):
     assert message in text and "model.onnx" in text and "(op bad)" in text
 
 
-def test_an_op_that_the_back_end_lacks_is_named(tmp_path):
-    done = command("engine", config_for(mlp(tmp_path), backend="cuda"))
-    assert done.exit_code == 2 and "Tanh has no kernel" in done.output and "/act/Tanh" in done.output
-    pytest.importorskip("tensorrt_rtx")
+@pytest.mark.parametrize(("backend", "message"), [("cuda", "Det has no kernel"), ("tensorrt-rtx", "has no Det")])
+def test_an_op_that_the_back_end_lacks_is_named(tmp_path, backend, message):
     path = from_text(tmp_path, "g (float[2, 3, 3] x) => (float[] y) { [volume] y = Det(x) }")
-    done = command("engine", config_for(path, backend="tensorrt-rtx"), "--out", tmp_path / "out")
-    assert done.exit_code == 2 and "op volume" in done.output
+    done = command("engine", config_for(path, backend=backend), "--out", tmp_path / "out")
+    assert done.exit_code == 2 and message in done.output and "op volume" in done.output
 
 
 @pytest.mark.parametrize(
@@ -134,7 +154,7 @@ def test_a_mistake_in_the_config(tmp_path, keys, message):
 
 
 def test_an_old_opset_is_refused(tmp_path):
-    assert "has opset 11" in refusal(config_for(mlp(tmp_path, opset=11)))
+    assert "has opset 6" in refusal(config_for(mlp(tmp_path, opset=6)))
 
 
 def test_inputs_and_outputs_can_be_changed(tmp_path):
@@ -162,8 +182,8 @@ def test_names_as_exporters_give_them(tmp_path):
     (folder := tmp_path / "mes modèles #1").mkdir()
     assert command("init", from_text(folder, text), "--out", tmp_path).exit_code == 0
     manifest = pipeline.verify(tmp_path / "model.yaml", {"backend": "tensorrt-rtx"}, tmp_path / "out").manifest
-    assert [*manifest["inputs"], *manifest["outputs"]] == ["onnx::Add_0", "onnx::Add_1", "sum:0"]
-    assert manifest["outputs"]["sum:0"]["shape"] == ["batch_size", 4]
+    assert [*manifest.inputs, *manifest.outputs] == ["onnx::Add_0", "onnx::Add_1", "sum:0"]
+    assert manifest.outputs["sum:0"].shape == (Dim.named("batch_size"), 4)
 
 
 def test_a_frozen_batch_is_told_and_kept(tmp_path):
@@ -200,7 +220,7 @@ def test_external_data_past_four_gigabytes(tmp_path):
     weight.ClearField("raw_data")
     path.write_bytes(model.SerializeToString())
     network = pipeline.validate(config).network
-    assert np.array_equal(network.read_weight(network.nodes[0].inputs["weight"]), expected)
+    assert np.array_equal(network.nodes[0].inputs["weight"].read(), expected)
 
 
 def test_init_overwrites_nothing(tmp_path, monkeypatch):
@@ -222,9 +242,9 @@ def test_explain(tmp_path):
     done = command("explain", config, "--set", "overrides=[{match: erf, precision: fp32}]")
     lines = [" ".join(line.split()) for line in done.output.splitlines()]
     assert "fc1 linear [batch, 64] fp16 plugin the model's impl is plugin" in lines
-    assert "erf Erf [batch, 64] fp32 native precision set for this op; it has no kernel" in lines
+    assert "erf Erf [batch, 64] fp32 plugin precision set for this op; the model's impl is plugin" in lines
     assert "fc1 linear linear + gelu" in lines
-    assert "fc2 linear + gelu the result of fc2 is used elsewhere too" in lines
+    assert "fc2 linear + gelu the result of fc2 is used elsewhere too: it is an output of the model" in lines
     assert any(line.startswith("erf gelu its nodes are wired another way") for line in lines)
 
 

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.checks.cpu import CpuModel
-from pipeline.graph.lowering import lower
-from pipeline.graph.precision import eight_bit_share
-from tests.harness import ROOT, double, error_of, needs_rtx, noise
-from tests.importing.models import BATCH, config_for, from_text, imported, kinds
+from pipeline.accuracy.cpu import CpuModel
+from pipeline.passes.precision import eight_bit_share
+from tests.frontends.models import BATCH, config_for, from_text, imported, kinds
+from tests.harness import ROOT, double, error_of, lower, needs_rtx, noise
 
 LENGTH = {"length": {"min": 4, "opt": 7, "max": 13}}
 moves = st.lists(
@@ -100,7 +99,7 @@ def test_a_file_in_another_floating_type(tmp_path, dtype):
     weights = {"w": noise((64, 64), scale=0.1).astype(dtype)}
     path = from_text(tmp_path, text, weights, save_as_external_data=True, location="w.bin")
     manifest = pipeline.verify(config_for(path, backend="tensorrt-rtx"), out=tmp_path / "out").manifest
-    assert manifest["inputs"]["x"]["dtype"] == manifest["outputs"]["y"]["dtype"] == dtype.replace("double", "float32")
+    assert manifest.inputs["x"].dtype == manifest.outputs["y"].dtype == dtype.replace("double", "float32")
 
 
 def test_a_mask_of_float32s_lowest_value_stays_finite_in_fp16(tmp_path):
@@ -136,7 +135,7 @@ def test_deformable_convolutions(tmp_path, name):
     assert error_of(pipeline.reference(config, inputs)["y"], expected) < 1e-5
     if name == "onnx":
         pytest.importorskip("tensorrt_rtx")
-        assert pipeline.verify(config, {"backend": "tensorrt-rtx"}, tmp_path / "out").manifest["verified"] != "no"
+        assert pipeline.verify(config, {"backend": "tensorrt-rtx"}, tmp_path / "out").manifest.verified != "no"
 
 
 def test_an_unknown_domain_binds_to_the_declaration_that_its_error_shows(tmp_path):
@@ -173,7 +172,7 @@ def test_a_quantised_file_keeps_its_scales(tmp_path, zero, precision):
     path = from_text(tmp_path, QUANTISED, scales | weights)
     network = imported(path, precision=precision, backend="tensorrt-rtx")
     bundle = pipeline.verify(tmp_path / "model.yaml", out=tmp_path / "out")
-    assert max(case["outputs"]["y"]["relative_error"] for case in bundle.report["verification"]["cases"]) < 2e-3
+    assert max(case.outputs["y"].relative_error for case in bundle.report.verification.cases) < 2e-3
     graph = onnx.load(bundle.path / "network.onnx").graph
     stored = {tensor.name: onnx.numpy_helper.to_array(tensor).tolist() for tensor in graph.initializer}
     kept = [stored[node.input[1]] for node in graph.node if node.op_type == "DequantizeLinear"]

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.importing import windows
+from pipeline.ops import rolls
+from tests.frontends.models import BATCH, config_for, from_text, from_torch, imported, kinds, misses
 from tests.harness import noise
-from tests.importing.models import BATCH, config_for, from_text, from_torch, imported, kinds, misses
 
 WINDOW_OPS = {"window_partition", "window_attention", "reverse_roll"}
 
@@ -97,7 +97,6 @@ def test_window_attention_of_any_geometry(tmp_path_factory, size, height, width,
         ({"interleaved": True}, WINDOW_OPS - {"window_attention"}, "q is not cut from the tokens' channels"),
         ({"softmax_axis": 2}, WINDOW_OPS - {"window_attention"}, "the softmax is not over the keys"),
     ],
-    ids=str,
 )
 def test_a_near_miss_of_window_attention(tmp_path, knobs, found, reason):
     network = imported(block_file(tmp_path, **knobs))
@@ -105,12 +104,12 @@ def test_a_near_miss_of_window_attention(tmp_path, knobs, found, reason):
 
 
 def test_verification_does_not_trust_recognition(tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "_WINDOWS", [0, 3, 1, 2, 4, 5])
+    monkeypatch.setattr(rolls, "WINDOWS", [0, 3, 1, 2, 4, 5])
     config = config_for(block_file(tmp_path, perm=(0, 3, 1, 2, 4, 5)), backend="tensorrt-rtx")
     pytest.importorskip("tensorrt_rtx")
     with pytest.raises(pipeline.VerificationError, match="differs from the file in 'y' even in float32"):
         pipeline.verify(config, out=tmp_path / "out")
-    assert pipeline.verify(config, {"builder.recognize": False}, tmp_path / "out").manifest["verified"] != "no"
+    assert pipeline.verify(config, {"builder.recognize": False}, tmp_path / "out").manifest.verified != "no"
 
 
 class Merging(torch.nn.Module):
@@ -186,8 +185,8 @@ def test_gelu_in_pieces(tmp_path, root, ending):
         ("p = MatMul(x, w) y = Add(p, b)", (4, 1), {"linear": 1, "add": 1}),
         ("p = MatMul(x, w) q = Add(p, b) y = Mul(p, q)", (4,), {"linear": 1, "add": 1, "mul": 1}),
         ("y = Gemm<alpha = 2.0, beta = 3.0, transB = 1>(x, w, b)", (4,), {"linear": 1}),
-        ("y = Gemm<transA = 1>(x, w, b)", (4,), {"Gemm": 1}),
-        ("y = Gemm(x, w, b)", (4, 4), {"Gemm": 1}),
+        ("y = Gemm<transA = 1>(x, w, b)", (4,), {"transpose": 1, "linear": 1}),
+        ("y = Gemm(x, w, b)", (4, 4), {"linear": 1, "add": 1}),
     ],
 )
 def test_linear_layers(tmp_path, body, bias, expected):
@@ -202,3 +201,12 @@ def test_patch_embedding(tmp_path, perm, stride, found):
     text = f"""g (float[batch, 3, 4, 4] x) => (float[] y) {{
         map = Conv<strides = [{stride}, {stride}]>(x, w) y = Transpose<perm = [{perm}]>(map) }}"""
     assert kinds(imported(from_text(tmp_path, text, {"w": (5, 3, 2, 2)})))["patch_embed"] == found
+
+
+@pytest.mark.parametrize("match", ["softmax", "Softmax", "matmul", "attention"])
+def test_an_override_for_a_part_of_attention_goes_to_the_whole(tmp_path, match):
+    text = """g (float[batch, 2, 5, 16] x) => (float[] y) {
+        k = Transpose<perm=[0, 1, 3, 2]>(x)  s = MatMul(x, k)  p = Softmax(s)  o = MatMul(p, x)  y = Tanh(o) }"""
+    network = imported(from_text(tmp_path, text), precision="fp16", overrides=[{"match": match, "precision": "fp32"}])
+    precisions = {node.op.op: node.precision for node in network.nodes}
+    assert (precisions["attention"], precisions["Tanh"]) == ("fp32", "fp16")

@@ -5,9 +5,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import pipeline
-from pipeline.graph.lowering import lower
-from tests.harness import error_of, noise
-from tests.importing.models import config_for, from_torch, imported, misses
+from tests.frontends.models import config_for, from_torch, imported, misses
+from tests.harness import error_of, lower, noise
 from tests.swin import small_swin, timm_swin
 
 SIZES = {"size": 56, "embed": 96, "depths": (2, 1), "heads": (3, 6)}
@@ -62,8 +61,8 @@ def test_it_lowers_to_the_plugins_of_the_yaml_config(tmp_path, library, exporter
 def test_its_engine_agrees_with_the_file(tmp_path):
     config = config_for(exported(tmp_path, "transformers", "torchscript"), precision="fp16", backend="cuda")
     report = pipeline.verify(config, out=tmp_path / "out").report
-    assert (report["verified"], report["verification"]["reference"], report["raised"]) == ("gpu", "model.onnx", {})
-    assert {op["impl"] for op in report["ops"]} == {"plugin"}
+    assert (report.verified, report.verification.reference, report.raised) == ("gpu", "model.onnx", {})
+    assert {op.impl for op in report.ops} == {"plugin"}
 
 
 @pytest.mark.parametrize("naming", ["torchvision", "transformers' modules", "transformers' files"])

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.commands.scaffold import new_op
 from pipeline.config.custom import DTYPE_FORMATS, parse_combination
 from pipeline.runtime.engine import UnverifiedWarning
-from pipeline.stages.scaffold import new_op
 from tests.harness import ROOT, Model, cli, error_of, noise
 
 EXAMPLES = ROOT / "configs/custom"
@@ -71,14 +71,14 @@ def test_the_cuda_back_end_supplies_two_formats():
     with pytest.raises(pipeline.ConfigError, match="supplies only LINEAR and HWC8, but pixel_norm needs CHW2"):
         pipeline.validate(path, {"backend": "cuda", key: [other]})
     network = pipeline.compile(path, {"backend": "cuda", key: [other, "FLOAT16:hwc8 + float16:HWC8"]}).network
-    assert [network.tensors[node.outputs[0]].format for node in network.nodes] == ["HWC8", "HWC8", "LINEAR"]
+    assert [node.result.spec.format for node in network.nodes] == ["HWC8", "HWC8", "LINEAR"]
 
 
 def test_without_a_reference_the_op_is_reported_unverified(scale, tmp_path):
     ops = [{"name": "a", "op": "relu"}, {"name": "b", "op": "scale"}, {"name": "y", "op": "gelu"}]
     settings = {"custom_ops.scale.reference": None, "ops": ops, "outputs": ["a", "y"], "backend": "cuda"}
     bundle = pipeline.build(scale, settings, tmp_path / "out")
-    assert bundle.manifest["verified"] == "no" and bundle.report["verification"]["unverified_ops"] == ["b"]
+    assert bundle.manifest.verified == "no" and bundle.report.verification.unverified_ops == ["b"]
     assert "unverified, for want of a reference: b" in (bundle.path / "report.html").read_text()
 
 

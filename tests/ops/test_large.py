@@ -63,3 +63,10 @@ def test_deformable_conv(tmp_path):
     (x, offset), (y,) = run(tmp_path, "deformable_conv", "fp16", shapes, {}, {"filter": weight})
     expected = deform_conv2d(x[-2:].double(), offset[-2:].double(), torch.from_numpy(weight).cuda().double())
     assert (y[-2:] - expected).norm() / expected.norm() < 2e-3
+
+
+def test_generated_kernels(tmp_path):
+    (x,), (y,) = run(tmp_path, "Slice", "int8", [(2**21 + 5, 1031)], {"starts": [3], "ends": [1030], "axes": [1]})
+    assert torch.equal(y, x[:, 3:1030])
+    (x,), (y,) = run(tmp_path, "ReduceMin", "fp16", [(2**21 + 5, 1032)], {"axes": [1], "keepdims": 0})
+    assert torch.equal(y, x.amin(1))

@@ -56,3 +56,25 @@ def test_each_token_has_its_own_scale_and_nan_stays_nan(precision):
         expected = F.gelu(double(x) @ double(weight).T)
         assert all(error_of(found[row], expected[row]) < 0.08 for row in (0, 1, 2, 3, 5))
         assert np.isnan(found[4]).all()
+
+
+@forms
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 2e-3), ("fp8", 0.02)])
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_deep_8_bit_layer_of_positive_values(form, precision, tolerance, portable):
+    random = np.random.default_rng(0)
+    x, weight = (random.uniform(0.4, 0.5, (rows, 150_528)).astype("float16") for rows in (5, 24))
+    bias, residual = noise((24,), "fp16", scale=3000), noise((5, 24), "fp16", scale=3000)
+    model = one_op("linear", [x, residual], {}, {"weight": weight, "bias": bias}, precision)
+    model.extra = {"builder": {"portable": portable}}
+    model.check(form, F.linear(double(x), double(weight), double(bias)) + double(residual), tolerance=tolerance)
+
+
+@pytest.mark.gpu
+@precisions
+def test_the_fused_gelu_of_infinite_and_huge_sums(precision):
+    x = np.zeros((6, 16), noise((), precision).dtype)
+    x[:, 0] = [np.inf, -np.inf, 3e4, -3e4, np.nan, 0]
+    model = one_op("linear", [x], {"activation": "gelu"}, {"weight": np.ones((8, 16), x.dtype)}, precision)
+    for (found,) in model.results("plugin"):
+        np.testing.assert_array_equal(found.astype(float), np.tile(x[:, :1].astype(float).clip(0), 8))

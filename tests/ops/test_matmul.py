@@ -78,6 +78,30 @@ def test_scales_found_from_the_data(form, precision, batches, size, transposes, 
     model.check(form, expected)
 
 
+@forms
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 2e-3), ("fp8", 0.02)])
+@pytest.mark.parametrize("depth", [4100, 32_768, 150_528])
+def test_a_deep_8_bit_product_of_positive_values(form, precision, tolerance, depth):
+    random = np.random.default_rng(depth)
+    x, y = (random.uniform(0.4, 0.5, shape).astype("float16") for shape in ((2, 3, depth), (2, depth, 16)))
+    shapes = {"x0": [2, 3, "k"], "x1": [2, "k", 16]}
+    model = one_op("matmul", [x, y], precision=precision, shapes=shapes, extra=dynamic(k=(16, 64, 150_528)))
+    model.check(form, x.astype(float) @ y.astype(float), tolerance=tolerance)
+
+
+@forms
+@pytest.mark.parametrize("depth", [130_816, 131_072, 300_001])
+@pytest.mark.parametrize("as_weight", [False, True])
+def test_int8_sums_may_pass_the_range_of_int32(form, depth, as_weight):
+    x, y = np.full((3, depth), -128, np.int8), np.full((depth, 16), -128, np.int8)
+    x[1], x[2, depth // 3 :], y[depth // 2 :, 1::2] = 127, 5, 100
+    attrs = {"scale_x": 0.5, "scale_y": 0.25, "scale_out": 20.0 * depth}
+    model = one_op("matmul", [x] if as_weight else [x, y], attrs, {"y": y} if as_weight else {}, "int8")
+    expected = x.astype(float) @ y.astype(float) * 0.125 / attrs["scale_out"]
+    for (found,) in model.results(form):
+        assert np.abs(found - expected).max() < 0.6
+
+
 def dynamic_product(dtype, precision, **attrs):
     model, expected = case(dtype, precision, ((33, 2), (33, 1)), (5, 7, 24), (False, True), 0.5, False, **attrs)
     model.shapes, model.extra = (

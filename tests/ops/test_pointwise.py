@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -33,3 +34,15 @@ def test_binary_ops_broadcast(form, precision, op, shape, data, as_weight):
 def test_gelu_is_right_in_its_negative_tail():
     x = np.linspace(-4, -2, 512).astype("float16")
     one_op("gelu", [x], precision="fp16").check("plugin", torch.nn.functional.gelu(double(x)), tolerance=4e-4)
+
+
+@pytest.mark.gpu
+@precisions
+@pytest.mark.parametrize("op", ["gelu", "relu", "sigmoid"])
+def test_activations_of_infinite_and_huge_values(precision, op):
+    dtype = noise((), precision).dtype
+    sizes = np.array([np.inf, ml_dtypes.finfo(dtype).max, 3e4, 200, np.nan]).astype(dtype)
+    x = np.concatenate([sizes, -sizes])
+    expected = np.heaviside(x.astype(float), 0) if op == "sigmoid" else x.astype(float).clip(0)
+    for (found,) in one_op(op, [x], precision=precision).results("plugin"):
+        np.testing.assert_array_equal(found.astype(float), expected)

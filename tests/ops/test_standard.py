@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import pipeline
-from tests.harness import double, dynamic, needs_rtx, noise, one_op
+from tests.harness import Model, double, dynamic, needs_rtx, noise, one_op
 
 CASES = [
     ("LeakyRelu", {"alpha": 0.2}, lambda x: F.leaky_relu(x, 0.2)),
@@ -43,7 +44,7 @@ def test_several_inputs_and_a_weight():
         ("LeakyRelu", {"alhpa": 1}, "did you mean 'alpha'"),
         ("LeakyReLU", {}, "did you mean 'LeakyRelu'"),
         ("MaxPool", {}, "'kernel_shape' is missing"),
-        ("NonZero", {}, "depends on data"),
+        ("Unique", {}, "depends on data"),
         ("Not", {}, "ONNX refuses Not"),
     ],
 )
@@ -56,3 +57,22 @@ def test_mistakes_are_refused(tmp_path, op, attrs, message):
 def test_an_op_that_tensorrt_lacks_is_named(tmp_path):
     with pytest.raises(pipeline.InputError, match="op y"):
         one_op("Det", [noise((3, 3))]).build_with_rtx(tmp_path)
+
+
+@pytest.mark.parametrize(("pads", "axes"), [([1, 2], [0]), ([1, 0, 0, 2, 0, 0], [0, 2, 1])])
+def test_a_pad_between_transposes_keeps_its_axes(pads, axes):
+    x, turn = noise((2, 3, 4)), {"op": "transpose", "attrs": {"perm": [1, 0, 2]}}
+    ops = [
+        {"name": "a", **turn},
+        {"name": "b", "op": "Pad", "attrs": {"pads": pads, "axes": axes}},
+        {"name": "y", **turn},
+    ]
+    Model(ops, {"x": x}).check("native", np.pad(x, [(0, 0), (1, 2), (0, 0)]))
+
+
+def test_the_first_input_may_be_a_weight_and_sizes_may_use_dims():
+    x, token = noise((3, 4)), noise((1, 4))
+    expand = {"op": "Expand", "inputs": [], "weights": {"input": "token"}, "attrs": {"shape": ["$(n)", 1]}}
+    ops = [{"name": "tokens", **expand}, {"name": "y", "op": "concat", "inputs": ["tokens", "x"], "attrs": {"axis": 1}}]
+    model = Model(ops, {"x": x}, {"token": token}, shapes={"x": ["n", 4]}, extra=dynamic(n=(1, 2, 4)))
+    model.check("native", np.hstack([token.repeat(3, axis=0), x]))

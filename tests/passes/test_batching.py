@@ -1,4 +1,5 @@
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import pipeline
-from pipeline.checks.cpu import CpuModel
-from pipeline.graph.batching import batching
+from benchmarks.models import build
+from pipeline.accuracy.cpu import CpuModel
+from pipeline.bundle.manifest import Batching
+from pipeline.commands.initialize import init
+from pipeline.passes.batching import batching
+from tests.frontends.models import config_for, from_text
 from tests.harness import ROOT, Model, dynamic, noise, write_config
 from tests.swin import small_swin
 
@@ -25,7 +30,7 @@ def network(folder, steps, shape=("n", 4, 4), **extra):
 
 
 def test_swin_is_batched(tmp_path):
-    assert batching(pipeline.validate(small_swin(tmp_path)[0]).network) == {"max_batch_size": 9}
+    assert batching(pipeline.validate(small_swin(tmp_path)[0]).network) == Batching(9)
 
 
 SWAP, FLAT = ("transpose", {"perm": [1, 0, 2]}), ("reshape", {"shape": ["n", 4, 4]})
@@ -49,8 +54,8 @@ SWAP, FLAT = ("transpose", {"perm": [1, 0, 2]}), ("reshape", {"shape": ["n", 4, 
 )
 def test_the_op_that_mixes_samples_is_named(tmp_path, steps, mixing):
     found = batching(network(tmp_path, steps))
-    assert found["max_batch_size"] == (0 if mixing else 6)
-    assert not mixing or found["reason"].startswith(f"op {mixing} ")
+    assert found.max_batch_size == (0 if mixing else 6)
+    assert not mixing or found.reason.startswith(f"op {mixing} ")
 
 
 def span(low, high, **more):
@@ -73,12 +78,12 @@ def span(low, high, **more):
     ],
 )
 def test_every_batch_that_a_server_may_form_must_fit(tmp_path, shape, extra, largest):
-    assert batching(network(tmp_path, [("relu", {})], shape, **extra))["max_batch_size"] == largest
+    assert batching(network(tmp_path, [("relu", {})], shape, **extra)).max_batch_size == largest
 
 
 def test_a_custom_op_is_not_taken_on_trust():
     found = batching(pipeline.validate(ROOT / "configs/custom/pixel_norm.yaml").network)
-    assert found["max_batch_size"] == 0 and found["max_batch_size_if_independent"] > 1
+    assert found.max_batch_size == 0 and found.max_batch_size_if_independent > 1
 
 
 @pytest.mark.parametrize(
@@ -108,7 +113,96 @@ def test_an_imported_model(tmp_path, body, largest):
     onnx.save(onnx.parser.parse_model(f"{header} <{constants}> {{ {body} }}"), tmp_path / "model.onnx")
     config = write_config(tmp_path, {"onnx": "model.onnx", **dynamic(n=(1, 2, 6))})
     found = batching(pipeline.validate(config).network)
-    assert found["max_batch_size"] == largest and "max_batch_size_if_independent" not in found
+    assert found.max_batch_size == largest and found.max_batch_size_if_independent is None
+
+
+def assert_independent(graph, **inputs):
+    model = CpuModel(graph)
+    parts = [model(**{name: x[rows] for name, x in inputs.items()}) for rows in (slice(2), slice(2, None))]
+    for name, together in model(**inputs).items():
+        np.testing.assert_allclose(together, np.concatenate([part[name] for part in parts]), rtol=1e-4, atol=1e-5)
+
+
+SAMPLES = "r = Range(zero, count, one) rows = Unsqueeze(r, ones)"
+FLAT_GATHER = SAMPLES + " f = Reshape(x, last) m = Mul(rows, {}) i = Add(m, {}) y = Gather(f, i)"
+GATHER_ND = (
+    SAMPLES + " e = Expand(rows, shape) own = Unsqueeze(e, last) c = Expand(columns, shape) other = Unsqueeze(c, last)"
+    " i = Concat<axis=-1>({}) y = GatherND(x, i)"
+)
+RESIZE = "u = Reshape(x, lifted) sizes = Concat<axis=0>(ones, n, {}) v = Resize{} y = Reshape(v, shape)"
+PICKS = "a = Abs(x) b = Sign(a) picks = Cast<to=7>(b)"
+
+
+@pytest.mark.parametrize(
+    ("body", "batched"),
+    [
+        (FLAT_GATHER.format("four", "columns"), True),
+        (FLAT_GATHER.format("four", "behind"), False),
+        (FLAT_GATHER.format("one", "columns"), False),
+        (f"{PICKS} " + FLAT_GATHER.format("four", "picks"), False),
+        (GATHER_ND.format("own, other"), True),
+        (GATHER_ND.format("other, own"), False),
+        (GATHER_ND.format("own, own"), False),
+        (GATHER_ND.format("other, other"), False),
+        (f"{SAMPLES} y = GatherND(x, rows)", True),
+        (f"{SAMPLES} i = Add(rows, one) y = GatherND(x, i)", False),
+        (f"{SAMPLES} i = Expand(rows, twos) d = GatherND(x, i) t = Unsqueeze(d, ones) y = Add(x, t)", False),
+        ("r = Range(zero, count, one) y = Gather(x, r)", True),
+        ("r = Range(zero, count, one) i = Sub(zero, r) y = Gather(x, i)", False),
+        ("r = Range(zero, count, one) t = Gather(table, r) y = Add(x, t)", False),
+        (f"{SAMPLES} t = Cast<to=1>(rows) y = Add(x, t)", False),
+        (f"{PICKS} i = Unsqueeze(picks, last) y = GatherND<batch_dims=1>(x, i)", True),
+        (f"{PICKS} y = GatherElements<axis=1>(x, picks)", True),
+        (f"{PICKS} y = GatherElements<axis=0>(x, picks)", False),
+        (f"{PICKS} y = GatherElements<axis=0>(table, picks)", True),
+        (f"{PICKS} y = GatherElements<axis=1>(table, picks)", False),
+        ('y = Einsum<equation="ij,ik->ij">(x, x)', True),
+        ('y = Einsum<equation="...j,...k->...j">(x, x)', True),
+        ('y = Einsum<equation="ij,kj->kj">(x, x)', False),
+        ('y = Einsum<equation="i...,k...->k...">(x, x)', False),
+        (RESIZE.format("fours, ones", "(u, , , sizes)"), True),
+        (RESIZE.format("fours, ones", '<mode="linear">(u, , , sizes)'), True),
+        (RESIZE.format("fours, ones", '<coordinate_transformation_mode="tf_crop_and_resize">(u, roi, , sizes)'), False),
+        ("u = Reshape(x, lifted) v = Resize(u, , same) y = Reshape(v, shape)", True),
+        ("u = Reshape(x, lifted) v = Resize(u, , nearly) y = Reshape(v, shape)", False),
+        ("t = Resize(table, , , shape) y = Add(x, t)", False),
+        ("y = Trilu(x)", False),
+    ],
+)
+def test_indexing_and_resizing_are_batched_only_within_each_sample(tmp_path, body, batched):
+    integers = {"zero": 0, "one": 1, "four": 4, "ones": [1], "fours": [4], "last": [-1], "lifted": [1, -1, 2, 2]}
+    integers |= {"columns": [3, 2, 1, 0], "twos": [2], "behind": [-1, 0, 1, 2]}
+    constants = integers | {"table": (8, 4), "roi": np.float32([0, 1, 0, 0, 1, 0, 1, 1])}
+    constants |= {"same": np.float32([1, 1, 1.25, 1]), "nearly": np.float32([1, 1.125, 1, 1])}
+    sizes = "shape = Shape(x) n = Shape<end=1>(x) count = Squeeze(n)"
+    path = from_text(tmp_path, f"g (float[batch, 4] x) => (float[batch, 4] y) {{ {sizes} {body} }}", constants)
+    graph = pipeline.validate(config_for(path, precision="fp32")).network
+    found = batching(graph)
+    if batched:
+        assert found == Batching(5)
+        assert_independent(graph, x=noise((5, 4)))
+    else:
+        assert found.max_batch_size == 0 and "works across the samples" in found.reason
+
+
+def test_the_samples_numbers_are_not_an_output(tmp_path):
+    body = "n = Shape<end=1>(x) count = Squeeze(n) y = Range(zero, count, one) z = Relu(x)"
+    text = f"g (float[batch, 4] x) => (int64[batch] y, float[batch, 4] z) {{ {body} }}"
+    found = batching(pipeline.validate(config_for(from_text(tmp_path, text, {"zero": 0, "one": 1}))).network)
+    assert found.max_batch_size == 0 and "works across the samples" in found.reason
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize("kind", ["bert", "detr"])
+def test_transformers_are_batched(tmp_path, kind, exporter):
+    model = build(kind) if kind == "bert" else replace(build(kind), shapes={"image": ("batch", 3, 64, 64)})
+    config, _ = init(model.export(tmp_path / "model.onnx", exporter), tmp_path)
+    graph = pipeline.validate(config, {"precision": "fp32"}).network
+    assert batching(graph) == Batching(graph.domain.profiles[0]["batch"].max)
+    if kind == "bert":
+        assert_independent(graph, input_ids=np.arange(35).reshape(5, 7), attention_mask=np.tri(5, 7, 1, np.int64))
+    else:
+        assert_independent(graph, image=noise((5, 3, 64, 64)))
 
 
 AXES = st.integers(-3, 2)
@@ -134,7 +228,5 @@ def test_what_is_batched_gives_each_request_the_answer_it_would_get_alone(steps)
             graph = network(Path(folder), [*steps, ("reshape", {"shape": ["n", -1]})])
         except pipeline.ConfigError:
             assume(False)
-        if batching(graph)["max_batch_size"]:
-            model, x = CpuModel(graph), noise((5, 4, 4))
-            (together,), *alone = (model(t0=part).values() for part in (x, x[:2], x[2:]))
-            np.testing.assert_allclose(together, np.concatenate([y for (y,) in alone]), rtol=1e-4, atol=1e-5)
+        if batching(graph).max_batch_size:
+            assert_independent(graph, t0=noise((5, 4, 4)))

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torchvision.models.swin_transformer import ShiftedWindowAttention
 
 import pipeline
-from pipeline.checks.cpu import CpuModel
+from pipeline.accuracy.cpu import CpuModel
 from pipeline.config.schema import PRECISION_DTYPES
-from pipeline.graph.lowering import lower
-from tests.harness import TOLERANCE, Model, double, error_of, forms, many, noise
+from tests.harness import TOLERANCE, Model, double, error_of, forms, lower, many, noise
 from tests.swin import small_swin
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import pipeline
+from pipeline.bundle.records import dump
 from tests.harness import Model, dynamic, noise
 
 
@@ -11,7 +12,7 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     ops = [{"name": name, "op": "gelu"} for name in ("stem", "layers.0.a", "layers.0.b")]
     model = Model(ops, {"x": noise((2, 64))}, {}, "fp16", {"x": ["batch", 64]}, dynamic(batch=(1, 2, 4)))
-    return pipeline.build(model.write(folder, backend="cuda"), out=folder / "out")
+    return pipeline.build(model.write(folder, backend="cuda", builder={"fuse": False}), out=folder / "out")
 
 
 @pytest.fixture
@@ -32,4 +33,4 @@ def timed(built):
     shapes = [{"label": label, **point} for label, point in zip(("min", "opt", "max"), sweep, strict=True)]
     profile = {"backend": "cuda", "device": "Test GPU", "runs": 9, "ops_dims": {"batch": 2}}
     profile |= {"shapes": shapes, "sweep": sweep, "ops": ops}
-    return json.loads(json.dumps(built.report | {"verified": "gpu", "profile": profile, "not_run": {}}))
+    return json.loads(json.dumps(dump(built.report) | {"verified": "gpu", "profile": profile, "not_run": {}}))

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.bundle.records import load
+from pipeline.bundle.report import Report
 from pipeline.report.charts import round_steps
 from pipeline.report.page import write_page
 
@@ -14,7 +16,7 @@ from pipeline.report.page import write_page
 @pytest.fixture
 def render(built, tmp_path):
     def render(report):
-        write_page(tmp_path / "report.html", report, built.manifest)
+        write_page(tmp_path / "report.html", load(Report, report), built.manifest)
         return (tmp_path / "report.html").read_text("utf-8")
 
     return render
@@ -71,7 +73,8 @@ def test_the_page_needs_nothing_else_and_text_stays_text(render, timed):
             return [marked(item, mark) for item in tree]
         return tree + mark if isinstance(tree, str) else tree
 
-    timed["impl_search"] = {"kept": "a", "trials": [{"label": "a", "families": {"mlp": "plugin"}, "outcome": "1 ms"}]}
+    trial = {"label": "a", "families": {"mlp": "plugin"}, "ms": 1, "outcome": "1 ms"}
+    timed["impl_search"] = {"plugins": [], "kept": "a", "trials": [trial]}
     timed["raised"] = {"stem": "fp32"}
     page = render(marked(timed, evil))
     assert evil in html.unescape(page) and tags(page) == tags(render(marked(timed, "a" * len(evil))))
@@ -86,7 +89,7 @@ def test_the_config_on_the_page_builds_the_same_engine_and_is_never_stale(built,
 
     (tmp_path / "model.yaml").write_text(shown(built))
     again = pipeline.build(tmp_path / "model.yaml", out=tmp_path / "out", check=False)
-    assert again.manifest["fingerprint"] == built.manifest["fingerprint"]
+    assert again.manifest.fingerprint == built.manifest.fingerprint
     assert "unused: 7" in shown(pipeline.build(tmp_path / "model.yaml", {"params.unused": 7}, again.path, check=False))
 
 

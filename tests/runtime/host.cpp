@@ -92,9 +92,13 @@ IPluginV3OneRuntime& runtime_of(IPluginV3& plugin) {
   return capability<IPluginV3OneRuntime>(plugin, PluginCapabilityType::kRUNTIME, "PLUGIN_V3ONE_RUNTIME");
 }
 
-// `folder` has `description`; `shapes`, with each input's min, opt, max and actual shape; and `in0` and so on.
-void run_layer(IPluginCreatorV3One& creator, const std::string& folder) {
-  const std::string text = read_file(folder + "/description");
+// `folder` has `description`; `version`; `shapes`, with each input's min, opt, max and actual shape; and `in0` and so
+// on.
+void run_layer(IPluginRegistry& registry, const std::string& folder) {
+  const std::string text = read_file(folder + "/description"), version = read_file(folder + "/version");
+  IPluginCreatorInterface* found = registry.getCreator("PipelinePlugin", version.c_str(), "trt_pipeline");
+  EXPECT(found && found->getInterfaceInfo().kind == std::string("PLUGIN CREATOR_V3ONE"));
+  auto& creator = *static_cast<IPluginCreatorV3One*>(found);
   const PluginField field(creator.getFieldNames()->fields[0].name, text.data(), PluginFieldType::kCHAR, text.size());
   const PluginFieldCollection fields{1, &field};
   std::unique_ptr<IPluginV3> plugin(creator.createPlugin("layer", &fields, TensorRTPhase::kBUILD));
@@ -169,12 +173,13 @@ void run_layer(IPluginCreatorV3One& creator, const std::string& folder) {
       for (int axis = 0; axis < described[i].dims.nbDims; ++axis) bytes *= described[i].dims.d[axis];
       pointers.push_back(buffers.emplace_back(bytes, 1 + i, read_file(folder + "/in" + std::to_string(i))).pointer);
     }
-    const Buffer workspace(workspace_bytes, 77);
+    // TensorRT's plans align a workspace to only 128 bytes.
+    const Buffer workspace(128 + workspace_bytes, 512);
     EXPECT(runtime.setTactic(tactic) == 0);
     EXPECT(runtime.onShapeChange(described.data(), inputs, &described[inputs], outputs) == 0);
     if (Buffer::on_gpu) EXPECT(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) == cudaSuccess);
-    EXPECT(runtime.enqueue(described.data(), &described[inputs], pointers.data(), &pointers[inputs], workspace.pointer,
-                           stream) == 0);
+    EXPECT(runtime.enqueue(described.data(), &described[inputs], pointers.data(), &pointers[inputs],
+                           workspace.pointer + 128, stream) == 0);
     if (!Buffer::on_gpu) continue;
     cudaGraph_t graph;
     cudaGraphExec_t executable;
@@ -215,9 +220,7 @@ int main(int count, char** arguments) {
       EXPECT(chdir(path) == 0);
     } else {
       Buffer::on_gpu = step == "gpu_layer";
-      IPluginCreatorInterface* creator = registry->getCreator("PipelinePlugin", "1", "trt_pipeline");
-      EXPECT(creator && creator->getInterfaceInfo().kind == std::string("PLUGIN CREATOR_V3ONE"));
-      run_layer(*static_cast<IPluginCreatorV3One*>(creator), path);
+      run_layer(*registry, path);
     }
   }
 }

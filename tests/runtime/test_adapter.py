@@ -1,18 +1,23 @@
 """The adapter, driven through the real lean bindings of TensorRT 11, which have the plugin classes but no builder."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
 import pipeline
+from pipeline.backends.network_file import Layers, describe_layer
+from pipeline.base.specs import Spec
 from pipeline.runtime import adapter, editions
-from pipeline.runtime.description import Description
+from pipeline.runtime.description import FIRST_VERSION, VERSION, VERSIONS, Description
 from pipeline.runtime.gpu import Stream, get_gpu
 from pipeline.runtime.plugins import load_library
-from tests.harness import Guarded, double, dynamic, error_of, noise, one_op
+from tests.harness import Guarded, Model, double, dynamic, error_of, noise, one_op
 from tests.ops.test_reverse_roll import dynamic_map
+from tests.runtime import probing
+from tests.runtime.probing import FIRST_VERSION_TEXT, PROBE, RANGE, N, input_shapes
 from tests.swin import small_swin
 
 
@@ -26,7 +31,7 @@ def first_layer(model, folder):
     bundle = pipeline.build(model.write(folder, backend="cuda"), out=folder / "bundle", check=False)
     node = next(n for n in onnx.load(bundle.path / "network.onnx").graph.node if n.op_type == adapter.NAME)
     attrs = {attr.name: attr.s.decode() for attr in node.attribute}
-    assert (attrs["plugin_namespace"], attrs["plugin_version"]) == (adapter.NAMESPACE, adapter.VERSION)
+    assert (attrs["plugin_namespace"], attrs["plugin_version"]) == (adapter.NAMESPACE, VERSION)
     return bundle, node, attrs[adapter.FIELD]
 
 
@@ -81,11 +86,12 @@ def test_format_rule_takes_only_what_was_built(layer):
 def test_it_registers_once(trt):
     for _ in range(2):
         adapter.register(trt)
-    assert [creator.name for creator in trt.get_plugin_registry().all_creators].count(adapter.NAME) == 1
+    creators = [creator for creator in trt.get_plugin_registry().all_creators if creator.name == adapter.NAME]
+    assert sorted(creator.plugin_version for creator in creators) == list(VERSIONS)
 
 
 def test_enqueue_refuses_inputs_that_do_not_fit_each_other(trt, layer):
-    for name, needs in layer[0].manifest["plugins"].items():
+    for name, needs in layer[0].manifest.plugins.items():
         load_library(layer[0].path / "plugins" / name, needs)
     inputs = [described(trt, shape) for shape in [(31, 16, 6), (3, 8, 20)]]
     with pytest.raises(pipeline.InputError, match="not ones that the engine was built for"):
@@ -95,7 +101,7 @@ def test_enqueue_refuses_inputs_that_do_not_fit_each_other(trt, layer):
 def test_create_serialise_recreate_and_clone(trt, layer):
     plugin = create(trt, adapter.fields(trt, layer[2]))
     core = trt.IPluginV3.get_capability_interface(plugin, trt.PluginCapabilityType.CORE)
-    assert (core.plugin_name, core.plugin_namespace, core.plugin_version) == (adapter.NAME, adapter.NAMESPACE, "1")
+    assert (core.plugin_name, core.plugin_namespace, core.plugin_version) == (adapter.NAME, adapter.NAMESPACE, VERSION)
     assert plugin.num_outputs == 1
     assert plugin.get_output_data_types([trt.DataType.HALF, trt.DataType.INT32]) == [trt.DataType.HALF]
     plugin.set_tactic(3)
@@ -109,16 +115,94 @@ def test_create_serialise_recreate_and_clone(trt, layer):
     assert plugin.clone().tactic == 2
 
 
+@pytest.fixture(scope="module")
+def probe(tmp_path_factory):
+    load_library(probing.compile_probe(tmp_path_factory.mktemp("probe")), ())
+
+
+def enqueue_probe(trt, text, dims, workspace=640):
+    """Gives the workspace that the layer asks for. The probe prints its launch."""
+    layer = create(trt, adapter.fields(trt, text))
+    corners = [ranged(trt, *row) for row in zip(*(input_shapes(PROBE, corner) for corner in RANGE), strict=True)]
+    layer.enqueue([described(trt, shape) for shape in input_shapes(PROBE, dims)], [], [1, 2, 3], [4, 5], workspace, 99)
+    return layer.get_workspace_size(corners, [])
+
+
+@pytest.mark.parametrize(("given", "aligned"), [(512, 512), (513, 768), (640, 768)])
+def test_the_workspace_is_aligned_within_what_was_asked_for(trt, probe, capfd, given, aligned):
+    asked = enqueue_probe(trt, describe_layer(PROBE)[0].dump(), RANGE[2], given)
+    assert f"workspace {aligned} " in capfd.readouterr().out
+    assert aligned + 3600 <= given + asked
+
+
+def test_a_layer_of_the_first_version_runs_in_the_workspace_that_it_had(trt, probe, capfd):
+    assert enqueue_probe(trt, FIRST_VERSION_TEXT, {"n": 4, "m": 7}) == 3600
+    assert "workspace 640 stream 99 attrs 5 28 -1 |" in capfd.readouterr().out
+    assert create(trt, adapter.fields(trt, FIRST_VERSION_TEXT)).plugin_version == FIRST_VERSION
+    assert replace(describe_layer(PROBE)[0], version=FIRST_VERSION).dump() == FIRST_VERSION_TEXT
+
+
+def test_a_shape_must_keep_the_multiples_of_one_profile(trt, probe, capfd):
+    text = describe_layer(PROBE, probing.PROFILES)[0].dump()
+    for n, m in [(4, 1), (8, 4), (3, 5), (6, 8)]:
+        enqueue_probe(trt, text, {"n": n, "m": m})
+        assert "launch" in capfd.readouterr().out
+    for n, m in [(5, 2), (6, 2), (4, 7)]:
+        adapter.take_failures()
+        with pytest.raises(pipeline.InputError):
+            enqueue_probe(trt, text, {"n": n, "m": m})
+        assert adapter.take_failures() == [probing.REFUSAL.format(n=n, m=m)]
+        assert not capfd.readouterr().out
+
+
+def layers_of(folder, **dims):
+    """Describes two layers that see only n, in a network whose other input has the other dims."""
+    inputs = {"x": noise((1,)), "other": noise((1,) * (len(dims) - 1))}
+    shapes = {"x": ["n"], "other": [name for name in dims if name != "n"]}
+    ops = [{"name": "y", "op": "gelu", "inputs": ["x"]}]
+    layers = Layers(pipeline.validate(Model(ops, inputs, shapes=shapes, extra=dynamic(**dims)).write(folder)).network)
+    plugin = replace(PROBE, patches=[], inputs=[Spec("float32", (N,))], outputs=[Spec("float32", (N,))])
+    return [layers.describe(plugin) for _ in range(2)]
+
+
+def test_the_first_layer_checks_the_dims_that_no_plugin_uses(tmp_path):
+    (first, carried), (second, _) = layers_of(tmp_path, n=(2, 2, 8, 2), m=(4, 4, 16, 4), k=(1, 2, 3))
+    assert carried == ["m"] and not second.carrier
+    first.check([(2,), (8,)])
+    with pytest.raises(pipeline.InputError, match="m = 6"):
+        Description.load(first.dump()).check([(2,), (6,)])
+    with pytest.raises(pipeline.InputError, match="n = 3"):
+        second.check([(3,)])
+
+
+@pytest.mark.parametrize("m", [(1, 4, 16), (4, 4, 1 << 26, 4)], ids=["no multiple", "huge"])
+def test_a_carrier_is_not_added_where_it_is_needless_or_huge(tmp_path, m):
+    assert not any(layer.carrier or layer.profiles for layer, _ in layers_of(tmp_path, n=(1, 2, 8), m=m))
+
+
+def test_a_callback_that_fails_is_reported(trt, probe):
+    layer = create(trt, adapter.fields(trt, describe_layer(probing.failing(PROBE, "workspace"))[0].dump()))
+    corners = [ranged(trt, shape, shape, shape) for shape in input_shapes(PROBE, RANGE[0])]
+    adapter.take_failures()
+    assert layer.get_workspace_size(corners, []) == adapter.IMPOSSIBLE_WORKSPACE
+    with pytest.raises(IndexError):
+        layer.supports_format_combination(0, [], 3)
+    assert adapter.take_failures() == [
+        "the plugin of op blocks.0.probe failed: the probe cannot size its workspace",
+        "op blocks.0.probe: supports_format_combination raised IndexError('list index out of range')",
+    ]
+
+
 def launch(trt, bundle, text, inputs, carrier, output, tactic=0):
     with get_gpu() as gpu:
-        for name, needs in bundle.manifest["plugins"].items():
+        for name, needs in bundle.manifest.plugins.items():
             load_library(bundle.path / "plugins" / name, needs)
         stream = Stream(gpu)
         builder = create(trt, adapter.fields(trt, text))
         arrays = [*inputs, *([np.zeros(carrier, np.int32)] if carrier else [])]
         corners = [ranged(trt, *[array.shape] * 3) for array in arrays]
         builder.configure_plugin(corners, [])
-        workspace = Guarded(stream, builder.get_workspace_size(corners, []))
+        workspace = Guarded(stream, builder.get_workspace_size(corners, []), offset=128)  # as TensorRT aligns it
         plugin = create(trt, builder.get_fields_to_serialize(), "RUNTIME").attach_to_context(None)
         plugin.set_tactic(tactic)
         tensors, result = [Guarded(stream, a.nbytes).write(a) for a in arrays], Guarded(stream, output.nbytes)
@@ -156,7 +240,7 @@ def test_enqueue_with_every_tactic(trt, tmp_path):
 def test_a_standard_tensorrt_engine_runs(tmp_path, impl):
     path, forward = small_swin(tmp_path)
     bundle = pipeline.build(path, {"backend": "tensorrt", "impl": impl}, tmp_path / "bundle")
-    assert bundle.manifest["verified"] == "gpu" and bundle.report["profile"]["ops"]
+    assert bundle.manifest.verified == "gpu" and bundle.report.profile.ops
     engine = pipeline.load(bundle)
     for batch in (1, 9, 4):
         image = noise((batch, 3, 56, 56))

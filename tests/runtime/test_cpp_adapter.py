@@ -4,7 +4,6 @@ import importlib.util
 import json
 import os
 import shutil
-import struct
 import subprocess
 import sys
 import tempfile
@@ -19,22 +18,34 @@ from hypothesis import strategies as st
 
 import pipeline
 from pipeline.backends.network_file import describe_layer
+from pipeline.base.dims import arithmetic, concrete, evaluate
+from pipeline.base.dtypes import DTYPES, numpy_dtype
+from pipeline.base.specs import FORMATS, Spec
+from pipeline.bundle.bundle import ADAPTER_FILE
 from pipeline.compiler.adapter import compile_adapter, find_headers
 from pipeline.compiler.toolchain import find_toolchain, run_nvcc
-from pipeline.compiler.units import PLUGIN_SRC
-from pipeline.dims import Dim, arithmetic, concrete, evaluate
-from pipeline.dtypes import DTYPES, numpy_dtype
 from pipeline.runtime import adapter
-from pipeline.runtime.bundle import ADAPTER_FILE
+from pipeline.runtime.description import FIRST_VERSION, VERSION
 from pipeline.runtime.gpu import find_gpu
-from pipeline.runtime.plugins import PluginSpec, load_library
-from pipeline.specs import FORMATS, Spec
+from pipeline.runtime.plugins import load_library
 from tests.harness import ROOT, double, error_of, noise, one_op
 from tests.ops.test_reverse_roll import dynamic_map
+from tests.runtime.probing import (
+    FIRST_VERSION_TEXT,
+    HERE,
+    PROBE,
+    PROFILES,
+    RANGE,
+    REFUSAL,
+    M,
+    N,
+    compile_probe,
+    failing,
+    input_shapes,
+)
 from tests.runtime.test_adapter import create, described, ranged
 from tests.swin import small_swin
 
-HERE = Path(__file__).parent
 HEADERS = find_headers("11")
 LEAN = importlib.util.find_spec("tensorrt_lean_libs")
 pytestmark = [
@@ -42,18 +53,7 @@ pytestmark = [
     pytest.mark.skipif(not LEAN, reason="TensorRT's lean runtime is not installed"),
 ]
 
-N, M = Dim.named("n"), Dim.named("m")
-PROBE = PluginSpec(
-    "blocks.0.probe",
-    "probe.so",
-    (),
-    struct.pack("<3q", 5, 0, 0),
-    [(8, N * M), (16, (3 - N) // 2)],
-    [Spec("float16", (4 * N, 3)), None, Spec("int8", (N + 1, 2, 2), "CHW32")],
-    [Spec("float32", (N, M)), Spec("bfloat16", ())],
-    (),
-)
-RANGE = [{"n": 1, "m": 1}, {"n": 6, "m": 2}, {"n": 9, "m": 8}]
+FIRST_RELEASE = "6f2a35646c89bed15356cd161bbf9a644051a073"
 
 
 def lean_library():
@@ -82,17 +82,7 @@ def plugins(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mödel a") / "plugins"
     folder.mkdir()
     shutil.copy(compile_adapter(HEADERS), folder.parent / ADAPTER_FILE)
-    command = [
-        "g++",
-        "-std=c++17",
-        "-shared",
-        "-fPIC",
-        f"-I{PLUGIN_SRC}",
-        HERE / "probe.cpp",
-        "-o",
-        folder / "probe.so",
-    ]
-    subprocess.run(command, check=True)
+    compile_probe(folder)
     return folder
 
 
@@ -100,15 +90,10 @@ def adapter_in(folder):
     return folder.parent / ADAPTER_FILE
 
 
-def input_shapes(plugin, dims):
-    hidden = describe_layer(plugin)[1]
-    carrier = [tuple(dims[name] for name in hidden)] if hidden else []
-    return [concrete(spec.shape, dims) for spec in plugin.inputs if spec] + carrier
-
-
-def write_layer(parent, plugin, dims, corners=None, arrays=(), shapes=None):
+def write_layer(parent, plugin, dims, corners=None, arrays=(), shapes=None, profiles=()):
     folder = Path(tempfile.mkdtemp(dir=parent))
-    (folder / "description").write_text(describe_layer(plugin)[0].dump())
+    (folder / "description").write_text(describe_layer(plugin, profiles)[0].dump())
+    (folder / "version").write_text(VERSION)
     columns = [
         *(input_shapes(plugin, corner) for corner in corners or [dims] * 3),
         shapes or input_shapes(plugin, dims),
@@ -127,14 +112,14 @@ def launches(lines):
 def test_a_layer_from_creation_to_launch(host, plugins, tmp_path):
     lines = host("dlopen", adapter_in(plugins), "layer", write_layer(tmp_path, PROBE, {"n": 4, "m": 7}, RANGE))
     assert lines == [
-        f"plugin {adapter.NAMESPACE} {adapter.NAME} {adapter.VERSION}",
+        f"plugin {adapter.NAMESPACE} {adapter.NAME} {VERSION}",
         "tensor 1 0 16 3",  # HALF, LINEAR
         "tensor 2 5 5 2 2",  # INT8, CHW32
         "tensor 3 0 7",  # the carrier
         "tensor 0 0 4 7",
         "tensor 7 0",  # BF16
-        "workspace 3600",  # this launch needs 1600, and the kernel's own choice at the corners at most 400
-        "launch state 7 tactic 0 workspace 77 stream 99 attrs 5 28 -1 | at 1 dtype 1 format 0 shape 16 3 | at 0"
+        "workspace 3855",  # tactic 1 needs 3600 at the largest corner, and aligning it up to 255 more
+        "launch state 7 tactic 0 workspace 768 stream 99 attrs 5 28 -1 | at 1 dtype 1 format 0 shape 16 3 | at 0"
         " | at 2 dtype 3 format 3 shape 5 2 2 | at 4 dtype 0 format 0 shape 4 7 | at 5 dtype 2 format 0 shape",
     ]
 
@@ -186,7 +171,7 @@ def test_both_adapters_make_the_same_launch(host, plugins, sizes, n, m):
         stdout = os.dup(1)
         os.dup2(printed.fileno(), 1)
         try:
-            layer.enqueue(inputs, [], range(1, len(inputs) + 1), [len(inputs) + 1], 77, 99)
+            layer.enqueue(inputs, [], range(1, len(inputs) + 1), [len(inputs) + 1], 640, 99)
         finally:
             os.dup2(stdout, 1)
             os.close(stdout)
@@ -235,12 +220,13 @@ def test_two_models_in_one_process_each_find_their_kernels(host, plugins, tmp_pa
 SIDE_BY_SIDE = """
 import sys, pathlib, tensorrt_lean_bindings as trt
 from pipeline.runtime import adapter
+from pipeline.runtime.description import VERSION
 from pipeline.runtime.plugins import load_library
 text, probe, *bundles = sys.argv[1:]
 load_library(pathlib.Path(probe), ())
 for bundle in bundles:
     adapter.register(trt, pathlib.Path(bundle))
-    creator = trt.get_plugin_registry().get_creator(adapter.NAME, adapter.VERSION, adapter.NAMESPACE)
+    creator = trt.get_plugin_registry().get_creator(adapter.NAME, VERSION, adapter.NAMESPACE)
     layer = trt.IPluginCreatorV3One.create_plugin(creator, "x", adapter.fields(trt, text), trt.TensorRTPhase.RUNTIME)
     print("python" if hasattr(layer, "description") else layer and "c++")
 """
@@ -258,32 +244,118 @@ def test_failures_name_the_op(host, plugins, tmp_path):
     def fails(layer):
         return host("dlopen", adapter_in(plugins), "layer", layer, ok=False)
 
-    failing = replace(PROBE, attrs=struct.pack("<3q", -1, 0, 0))
-    assert "op blocks.0.probe: the probe was told to fail" in fails(write_layer(tmp_path, failing, RANGE[0]))
+    assert "op blocks.0.probe: the probe was told to fail" in fails(
+        write_layer(tmp_path, failing(PROBE, "launch"), RANGE[0])
+    )
     odd = write_layer(tmp_path, PROBE, RANGE[0], RANGE, shapes=[(17, 3), (5, 2, 2), (7,)])
     assert "op blocks.0.probe: the shapes of its tensors are not" in fails(odd)
 
 
+@pytest.mark.parametrize(("n", "m", "fits"), [(8, 4, True), (3, 5, True), (5, 2, False), (6, 2, False), (4, 7, False)])
+def test_a_shape_must_keep_the_multiples_of_one_profile(host, plugins, tmp_path, n, m, fits):
+    layer = write_layer(tmp_path, PROBE, {"n": n, "m": m}, RANGE, profiles=PROFILES)
+    output = host("dlopen", adapter_in(plugins), "layer", layer, ok=fits)
+    assert launches(output) if fits else REFUSAL.format(n=n, m=m) in output
+
+
+def first_version_layer(parent, library=PROBE.library):
+    layer = write_layer(parent, PROBE, {"n": 4, "m": 7}, RANGE)
+    (layer / "description").write_text(FIRST_VERSION_TEXT.replace(PROBE.library, library))
+    (layer / "version").write_text(FIRST_VERSION)
+    return layer
+
+
+@pytest.mark.parametrize("how", ["dlopen", "load_library"])
+def test_a_layer_of_the_first_version_runs_in_the_workspace_that_it_had(host, plugins, tmp_path, how):
+    lines = host(how, adapter_in(plugins), "layer", first_version_layer(tmp_path))
+    assert lines[0].endswith(f" {FIRST_VERSION}") and "workspace 3600" in lines
+    assert "workspace 640 stream 99 attrs 5 28 -1 |" in lines[-1]
+
+
+@pytest.fixture(scope="module")
+def old_plugins(tmp_path_factory, plugins):
+    """The plugins of a bundle from the first release, whose adapter is compiled from the repository's history."""
+    folder = tmp_path_factory.mktemp("old")
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "plugin_src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout does not have the first release's commit")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline.compiler.adapter.PLUGIN_SRC", folder / "plugin_src")
+        patch.setattr("pipeline.compiler.adapter.SOURCE", folder / "plugin_src/tensorrt/adapter.cpp")
+        patch.setenv("TRT_PIPELINE_CACHE", str(folder / "cache"))
+        library = compile_adapter(HEADERS)
+    (folder / "plugins").mkdir()
+    shutil.copy(library, folder / ADAPTER_FILE)
+    shutil.copy(plugins / PROBE.library, folder / "plugins/old.so")
+    return folder / "plugins"
+
+
+@pytest.mark.parametrize("how", ["dlopen dlopen", "load_library dlopen", "dlopen load_library"])
+@pytest.mark.parametrize("old_first", [True, False])
+def test_an_old_adapter_and_a_new_one_share_a_process(host, plugins, old_plugins, tmp_path, how, old_first):
+    folders = [old_plugins, plugins] if old_first else [plugins, old_plugins]
+    loads = [word for step, folder in zip(how.split(), folders, strict=True) for word in (step, adapter_in(folder))]
+    new, odd = (write_layer(tmp_path, PROBE, {"n": n, "m": 2}, RANGE, profiles=PROFILES) for n in (4, 5))
+    lines = host(*loads, "layer", first_version_layer(tmp_path, "old.so"), "layer", new)
+    assert [line.split()[6] for line in launches(lines)] == ["640", "768"]
+    assert REFUSAL.format(n=5, m=2) in host(*loads, "layer", odd, ok=False)
+
+
+def test_an_old_adapter_leaves_new_layers_to_the_python_adapter(plugins, old_plugins):
+    text, bundles = describe_layer(PROBE)[0].dump(), [old_plugins.parent, plugins.parent]
+    command = [sys.executable, "-c", SIDE_BY_SIDE + "adapter.take_failures()", text, plugins / PROBE.library, *bundles]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["python", "c++"]), done.stderr
+
+
+DELETING = """
+import ctypes, gc, sys, tensorrt_lean_bindings as trt
+from pipeline.runtime import adapter
+from pipeline.runtime.description import VERSION
+deleter, tensorrt, text = sys.argv[1:]
+adapter.register(trt)
+kind = adapter._plugin_class(trt)
+destroy, destroyed = kind.destroy, []
+kind.destroy = lambda self: destroyed.append(destroy(self))
+for _ in range(100):
+    ctypes.CDLL(deleter).make_and_delete(ctypes.CDLL(tensorrt).getPluginRegistry, VERSION.encode(), text.encode())
+    gc.collect(0)
+print(len(destroyed))
+"""
+
+
+def test_tensorrt_can_delete_python_layers_that_it_has_not_queried(tmp_path):
+    arguments = ["tests/deleter.cpp", "-std=c++17", "-shared", "-cudart=none", "-Xcompiler=-fPIC", "-Iheaders", "-w"]
+    links = {"tests": HERE, "headers": HEADERS.folder}
+    deleter, _ = run_nvcc(find_toolchain(), HERE / "deleter.cpp", links, arguments, tmp_path)
+    command = [sys.executable, "-c", DELETING, deleter, lean_library(), describe_layer(PROBE)[0].dump()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "400\n", "")
+
+
 def test_a_damaged_description_is_refused(host, plugins, tmp_path):
-    layer = write_layer(tmp_path, PROBE, RANGE[0])
+    layer = write_layer(tmp_path, PROBE, RANGE[0], profiles=PROFILES)
     words = (layer / "description").read_text().split()
     texts = [" ".join(words[:end]) for end in range(len(words))]
-    texts += ["../" + " ".join(words), " ".join([*words[:3], "1", *["+"] * 100_000]), json.dumps({"plugin": {}})]
-    texts += [" ".join(words).replace(old, new) for old, new in [("dim 1", "dim 2"), (" 16 ", " 17 ")]]
+    texts += ["2 ../" + " ".join(words[1:]), " ".join([*words[:4], "1", *["+"] * 100_000]), json.dumps({"plugin": {}})]
+    texts += [
+        " ".join(words).replace(old, new) for old, new in [("dim 1", "dim 2"), (" 16 ", " 17 "), ("4 8 4", "4 8 0")]
+    ]
     for text in texts:
         (layer / "description").write_text(text)
         assert "description is damaged" in host("dlopen", adapter_in(plugins), "layer", layer, ok=False), text
 
 
 def moved_bundle(config, folder, **overrides):
-    """Its plugins, and its layers with the names of their tensors."""
+    """Returns its plugins, its layers with the names of their tensors, and its weights' offsets."""
     built = pipeline.build(
         config, {"backend": "cuda", "builder.tune": False, **overrides}, folder / "built", check=False
     )
-    assert ADAPTER_FILE in built.manifest["files"]
-    moved = built.path.rename(folder / "moved")
-    plan = json.loads((moved / "plan.json").read_text())
-    return moved / "plugins", [(PluginSpec.load(step["plugin"]), step["tensors"]) for step in plan["steps"]], plan
+    assert ADAPTER_FILE in built.manifest.files
+    plan, moved = built.plan, built.path.rename(folder / "moved")
+    offsets = {weight.name: weight.offset for weight in plan.weights}
+    return moved / "plugins", [(step.plugin, step.tensors) for step in plan.steps], offsets
 
 
 def with_cublas():
@@ -320,6 +392,12 @@ def test_enqueue_with_every_tactic(host, tmp_path, how):
 
 
 @pytest.mark.gpu
+def test_a_runtimes_own_registry_finds_both_versions(host, plugins, tmp_path):
+    layers = ["layer", first_version_layer(tmp_path), "layer", write_layer(tmp_path, PROBE, RANGE[0], RANGE)]
+    assert len(launches(host("runtime", "", "load_library", adapter_in(plugins), *layers))) == 2
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("size", [(1, 4, 4), (33, 8, 20)])
 def test_enqueue_with_dims_from_the_carrier(host, tmp_path, size):
     model, expected = dynamic_map("fp16", *size)
@@ -334,12 +412,12 @@ def test_enqueue_with_dims_from_the_carrier(host, tmp_path, size):
 def test_swin_layer_by_layer_between_the_corners(host, tmp_path):
     """At batch 2 its fused MLP takes more workspace than at batch 1, 3 or 9."""
     config, forward = small_swin(tmp_path, embed=96, depths=(2,), heads=(3,))
-    plugins, steps, plan = moved_bundle(config, tmp_path)
+    plugins, steps, offsets = moved_bundle(config, tmp_path)
     dims, corners = {"batch": 2}, [{"batch": batch} for batch in (1, 3, 9)]
     weights, tensors = np.fromfile(plugins.parent / "weights.bin", np.uint8), {"image": noise((2, 3, 56, 56))}
     for plugin, names in steps:
         arrays = [
-            weights[plan["weights"][name] :][: spec.nbytes(dims)] if name in plan["weights"] else tensors[name]
+            weights[offsets[name] :][: spec.nbytes(dims)] if name in offsets else tensors[name]
             for name, spec in zip(names, filter(None, plugin.inputs), strict=False)
         ]
         layer = write_layer(tmp_path, plugin, dims, corners, arrays)

@@ -32,3 +32,11 @@ def test_pytorchs_table_of_c_functions_describes_a_tensor_alike():
     fast, plain = dlpack._view(x, tensor), dlpack.view(x.__dlpack__())
     assert (fast.pointer, fast.dtype, fast.shape, fast.strides) == (plain.pointer, "float16", (6, 3), [1, 6])
     assert dlpack.on_gpu(x, None) is None and dlpack.on_gpu(x.numpy(), None) is None
+
+
+def test_a_negative_stride_that_was_divided_as_unsigned_is_restored():
+    made = np.zeros((3, 5), np.float32)[::-1, ::-1].__dlpack__()
+    assert dlpack.view(made).strides == [-5, -1]
+    tensor = dlpack._Tensor.from_address(dlpack._contents(made, b"dltensor"))
+    tensor.strides[0], tensor.strides[1] = (2**64 - 20) // 4, (2**64 - 4) // 4
+    assert dlpack.view(made).strides == [-5, -1]

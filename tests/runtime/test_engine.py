@@ -1,5 +1,4 @@
 import gc
-import json
 import shutil
 import warnings
 import weakref
@@ -13,9 +12,10 @@ from cuda.bindings import driver as cu
 
 import pipeline
 from pipeline.backends import tuning
-from pipeline.backends.selection import cannot_run
-from pipeline.runtime.engine import UnverifiedWarning
-from pipeline.runtime.gpu import get_gpu, ok, result_pool
+from pipeline.backends.selection import BACKENDS
+from pipeline.runtime.engine import HITS_TO_CAPTURE, UnverifiedWarning
+from pipeline.runtime.gpu import ResultPool, get_gpu, ok, result_pool
+from pipeline.runtime.memory import padded
 from pipeline.stages.build import start_engine
 from tests.harness import cli, dynamic, error_of, needs_rtx, noise, one_op
 from tests.swin import small_swin
@@ -38,6 +38,12 @@ def engine(built):
 
 def images(batch, seed=0):
     return noise((batch, 3, 56, 56), seed=seed)
+
+
+def relu_engine(folder, rows):
+    """Returns an engine for float32 inputs of up to `rows` rows of 1,024."""
+    model = one_op("relu", [noise((1, 1024))], shapes={"x0": ["n", 1024]}, extra=dynamic(n=(1, 1, rows)))
+    return start_engine(pipeline.compile(model.write(folder, backend="cuda", builder={"tune": False})))
 
 
 def test_one_bundle_serves_every_batch_in_any_order(built, engine):
@@ -109,6 +115,84 @@ def test_non_contiguous_inputs(engine):
     np.testing.assert_array_equal(engine(image=strided)["logits"].numpy(), expected)
 
 
+def test_a_lazily_negated_view_is_read_with_its_sign(tmp_path):
+    engine, x = relu_engine(tmp_path, 4), noise((4, 1024))
+    on_gpu = torch.from_numpy(x).cuda()
+    for _ in range(2 * HITS_TO_CAPTURE):  # by the end, there is a graph that reads this address in place
+        np.testing.assert_array_equal(engine(x0=torch._neg_view(on_gpu))["y"].numpy(), (-x).clip(0))
+        np.testing.assert_array_equal(engine(x0=on_gpu)["y"].numpy(), x.clip(0))
+    np.testing.assert_array_equal(engine(x0=torch.complex(on_gpu, on_gpu).conj().imag)["y"].numpy(), (-x).clip(0))
+    np.testing.assert_array_equal(engine(x0=torch._neg_view(on_gpu.cpu()))["y"], (-x).clip(0))
+
+
+@pytest.mark.parametrize("view", [np.s_[::-1], np.s_[:, ::-1], np.s_[::-2, ::-1]])
+def test_a_reversed_cupy_view(tmp_path, view):
+    cupy, x = pytest.importorskip("cupy"), noise((4, 1024))
+    result = relu_engine(tmp_path, 4)(x0=cupy.asarray(x)[view])["y"]
+    np.testing.assert_array_equal(cupy.from_dlpack(result).get(), x[view].clip(0))
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(1, 3 * ResultPool.MAX_DROPPED), (8192, 12)])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_dropped_result_lasts_until_a_second_stream_has_read_it(tmp_path, rows, calls, own_stream):
+    engine, reader = relu_engine(tmp_path, rows), torch.cuda.Stream()
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        first, later, read = (torch.full((rows, 1024), value, device="cuda") for value in (1.0, 2.0, 0.0))
+        for _ in range(3):
+            result = torch.from_dlpack(engine(x0=first)["y"])
+            reader.wait_stream(torch.cuda.current_stream())
+            result.record_stream(reader)
+            with torch.cuda.stream(reader):
+                torch.cuda._sleep(500_000_000)
+                read.copy_(result)
+            del result
+            for _ in range(calls):
+                engine(x0=later)
+            reader.synchronize()
+            assert (read == 1).all()
+
+
+@pytest.mark.parametrize("engines", [1, 4])
+def test_threads_on_their_own_streams_with_growing_batches(tmp_path, engines):
+    shared = [relu_engine(tmp_path, 4000) for _ in range(engines)]
+
+    def work(thread):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for rows in range(1 + thread, 4000, 20):
+                x = torch.randn(rows, 1024, device="cuda")
+                assert torch.equal(torch.from_dlpack(shared[thread % engines](x0=x)["y"]), x.relu())
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("other_thread", [True, False])
+def test_an_engines_whole_life_leaves_a_pytorch_capture_valid(built, other_thread):
+    batches = [images(batch) for batch in (1, 4, 9)]
+    tensors, stream = [torch.from_numpy(x).cuda() for x in batches], torch.cuda.Stream()
+
+    def life():
+        engine = pipeline.load(built[0])
+        with torch.cuda.stream(stream):
+            for x, tensor in zip(batches, tensors, strict=True):
+                expected = engine(image=x)["logits"]
+                for _ in range(ResultPool.MAX_DROPPED):
+                    torch.from_dlpack(engine(image=tensor)["logits"])
+                np.testing.assert_array_equal(engine(image=tensor)["logits"].numpy(), expected)
+        del engine
+        gc.collect()
+
+    count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), ThreadPoolExecutor(1) as pool:
+        count += 1
+        pool.submit(life).result() if other_thread else life()
+        count += 2
+    graph.replay()
+    assert count.item() == 3
+    default = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+    assert ok(cu.cuThreadExchangeStreamCaptureMode(default)) == default
+
+
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
@@ -141,14 +225,12 @@ def test_an_unverified_bundle_warns(tmp_path):
 
 
 def test_the_profile_times_each_op_under_its_name(built):
-    profile = built[0].report["profile"]
-    assert [shape["batch"] for shape in profile["shapes"]] == [1, 3, 9]
-    assert all(
-        0 < shape["median_ms"] <= shape["p99_ms"] and shape["device_memory_bytes"] for shape in profile["shapes"]
-    )
-    assert all(op["ms"] > op["memory_floor_ms"] > 0 for op in profile["ops"])
-    named = {op["name"] for op in built[0].manifest["ops"] if op["op"] != "cast"}
-    assert {name for op in profile["ops"] for name in op["covers"]} == named
+    profile = built[0].report.profile
+    assert [shape.batch for shape in profile.shapes] == [1, 3, 9]
+    assert all(0 < shape.median_ms <= shape.p99_ms and shape.device_memory_bytes for shape in profile.shapes)
+    assert all(op.ms > op.memory_floor_ms > 0 for op in profile.ops)
+    named = {op.name for op in built[0].manifest.ops if op.op != "cast"}
+    assert {name for op in profile.ops for name in op.covers} == named
 
 
 @pytest.mark.large
@@ -167,12 +249,13 @@ def test_100_000_calls_from_four_threads_are_right_and_leak_nothing(built):
         list(threads.map(work, [calls // 4] * 4, range(4)))
         torch.cuda.synchronize()
         used = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
-        pool = int(ok(cu.cuMemPoolGetAttribute(result_pool(engine.gpu), used)))
+        pool = int(ok(cu.cuMemPoolGetAttribute(result_pool(engine.gpu).handle, used)))
         return pool, torch.cuda.mem_get_info()[0], int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
     with ThreadPoolExecutor(4) as threads:
         (pool, free, host), later = held_after(2000, threads), held_after(100_000, threads)
-    assert later[0] <= pool and later[1] >= free - (2 << 20) and later[2] <= host + (4 << 20)
+    set_aside = ResultPool.MAX_DROPPED * padded(expected[-1].nbytes)
+    assert later[0] <= pool + set_aside and later[1] >= free - (2 << 20) and later[2] <= host + (4 << 20)
 
 
 def test_running_out_of_memory_is_a_clear_error_and_the_engine_goes_on(tmp_path):
@@ -185,9 +268,9 @@ def test_running_out_of_memory_is_a_clear_error_and_the_engine_goes_on(tmp_path)
 
 
 def test_tactics_are_timed_at_min_opt_and_max(built):
-    tuned = json.loads((built[0].path / "plan.json").read_text())["tuned"]
-    assert [entry["dims"] for entry in tuned] == [{"batch": 1}, {"batch": 3}, {"batch": 9}]
-    assert {name for entry in tuned for name in entry["tactics"]} <= {op["name"] for op in built[0].manifest["ops"]}
+    tuned = built[0].plan.tuned
+    assert [entry.dims for entry in tuned] == [{"batch": 1}, {"batch": 3}, {"batch": 9}]
+    assert {name for entry in tuned for name in entry.tactics} <= {op.name for op in built[0].manifest.ops}
 
 
 @pytest.mark.parametrize(("ratio", "kept"), [(0.9, True), (1.0, False)])
@@ -197,7 +280,7 @@ def test_a_tactic_that_wins_alone_must_speed_up_the_network(engine, tmp_path, mo
     monkeypatch.setattr(tuning, "_fastest", lambda *_: 1)  # cuBLASLt, which needs more workspace
     monkeypatch.setattr(tuning, "_time_ratio", lambda *arguments: timed(*arguments) and ratio)
     chosen = tuning.tune(engine, {"image": images(2)})
-    assert set(chosen.values()) == ({1} if kept else set())
+    assert bool(chosen) == kept and "default" not in chosen.values()
     monkeypatch.delattr(tuning, "_fastest")  # the second time, the choices come from the cache
     assert tuning.tune(engine, {"image": images(2)}) == chosen
 
@@ -212,7 +295,7 @@ def test_large_host_arrays_and_one_engines_results_as_anothers_inputs(tmp_path):
 
 @needs_rtx
 def test_a_tensorrt_rtx_engine_runs(tmp_path):
-    if reason := cannot_run("tensorrt-rtx", get_gpu()):
+    if reason := BACKENDS["tensorrt-rtx"].cannot_run(get_gpu()):
         pytest.skip(reason)
     path, forward = small_swin(tmp_path)
     engine = pipeline.load(pipeline.build(path, {"backend": "tensorrt-rtx", "impl": "native"}, tmp_path / "bundle"))

@@ -3,10 +3,10 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.base.specs import Spec
+from pipeline.bundle.plan import PluginSpec, Step
 from pipeline.runtime.launcher import share_buffers
 from pipeline.runtime.memory import ALIGNMENT, Lifetime, place
-from pipeline.runtime.plugins import PluginSpec
-from pipeline.specs import Spec
 
 
 @settings(max_examples=300)
@@ -28,11 +28,11 @@ def test_an_in_place_result_takes_its_operands_buffer_only_once_that_is_free():
     spec = Spec("float32", (4,))
     plain, in_place = (PluginSpec("", "", (), b"", (), [None, spec], [spec], aliases) for aliases in ([], [(0, 1)]))
     steps = [
-        (in_place, ["x", "a"]),
-        (in_place, ["a", "b"]),
-        (in_place, ["b", "c"]),
-        (plain, ["b", "d"]),
-        (in_place, ["d", "y"]),
+        Step(in_place, ["x", "a"]),
+        Step(in_place, ["a", "b"]),
+        Step(in_place, ["b", "c"]),
+        Step(plain, ["b", "d"]),
+        Step(in_place, ["d", "y"]),
     ]
     buffers, homes = share_buffers(steps, ["y"])
     assert homes == {"a": "a", "b": "a", "c": "c", "d": "d"} and buffers["a"] == (spec, 0, 3)

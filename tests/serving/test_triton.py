@@ -1,27 +1,25 @@
-"""The exported repository. No Triton server runs here: its schema is the real one, and its Python API a stand-in."""
+"""The exported repository. Its configs are parsed with Triton's own schema; test_server.py serves it."""
 
 import json
 import os
-import runpy
 import shutil
 import subprocess
 import sys
 import tomllib
-from types import SimpleNamespace
+from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import pipeline
+from pipeline.base.dims import Dim
+from pipeline.base.dtypes import DTYPES
+from pipeline.base.files import file_digest
+from pipeline.base.specs import Spec
+from pipeline.bundle.bundle import ADAPTER_FILE, Bundle
+from pipeline.bundle.signature import Signature
 from pipeline.compiler.adapter import find_headers
-from pipeline.dims import Dim
-from pipeline.dtypes import DTYPES
-from pipeline.files import file_digest, write_json
-from pipeline.runtime.bundle import ADAPTER_FILE, Bundle, seal
-from pipeline.runtime.signature import Signature
 from pipeline.serving.triton import REQUIREMENTS, export_triton
 from pipeline.serving.triton_config import model_config
-from pipeline.specs import Spec
 from tests.harness import ROOT, cli, dynamic, needs_rtx, noise, one_op
 
 pytestmark = pytest.mark.filterwarnings("ignore::pipeline.runtime.engine.UnverifiedWarning")
@@ -59,8 +57,8 @@ def as_tensorrt(bundle, folder, adapter=True):
         (folder / ADAPTER_FILE).unlink()
     names = ["model.engine", *(f"plugins/{path.name}" for path in (folder / "plugins").iterdir())]
     files = {name: file_digest(folder / name) for name in names}
-    manifest = bundle.manifest | {"backend": "tensorrt", "tools": {"tensorrt": "11.1.0.106"}, "files": files}
-    write_json(folder / "manifest.json", manifest | {"checksum": seal(manifest)})
+    manifest = replace(bundle.manifest, backend="tensorrt", tools={"tensorrt": "11.1.0.106"}, files=files)
+    Bundle(folder, manifest).write_manifest()
     return folder
 
 
@@ -131,14 +129,14 @@ def test_a_custom_op_is_batched_only_on_the_users_word(tmp_path):
 def test_every_type_name_and_rank_is_written_as_triton_reads_it():
     odd = 'é"\\\n}'
     inputs = {dtype: Spec(dtype, (Dim.named("n"), 3)) for dtype in DTYPES}
-    manifest = Signature(inputs, {odd: Spec("int32", (Dim.named("n"),))}, [{}]).dump()
+    manifest = Signature(inputs, {odd: Spec("int32", (Dim.named("n"),))}, [{}])
     config = parse(model_config("m", manifest, False, 4, 1))
     names = config.input[0].DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
     expected = ["FP32", "FP16", "BF16", "INT8", "INT32", "INT64", "UINT8", "BOOL"]
     assert [names[tensor.data_type].name for tensor in config.input] == [f"TYPE_{name}" for name in expected]
     (output,) = config.output
     assert (output.name, output.dims, output.HasField("reshape"), output.reshape.shape) == (odd, [1], True, [])
-    scalar = Signature({"x": Spec("float32", ())}, {}, [{}]).dump()
+    scalar = Signature({"x": Spec("float32", ())}, {}, [{}])
     assert parse(model_config("m", scalar, True, 0, 1)).input[0].dims == [1]
     with pytest.raises(pipeline.InputError, match="takes no scalars"):
         model_config("m", scalar, False, 0, 1)
@@ -200,83 +198,3 @@ def test_the_python_model_carries_its_runtime_and_lists_the_rest(bundle, tmp_pat
     done = subprocess.run([sys.executable, "-c", IMPORTS, model / "1/model.py"], capture_output=True, text=True)
     assert json.loads(done.stdout) == [str(model / "1/pipeline/runtime/engine.py"), ["cuda", "numpy"]], done.stderr
     assert set(REQUIREMENTS) <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-
-
-class Tensor:
-    """As in Triton, bfloat16 passes only through DLPack."""
-
-    def __init__(self, name, array):
-        assert not isinstance(array, np.ndarray) or array.dtype.name != "bfloat16"
-        self.name, self.array = name, array
-
-    def as_numpy(self):
-        assert isinstance(self.array, np.ndarray)
-        return self.array
-
-    def to_dlpack(self):
-        return self.array.__dlpack__()
-
-    @classmethod
-    def from_dlpack(cls, name, capsule):
-        import torch
-
-        return cls(name, torch.from_dlpack(capsule).float().numpy())
-
-
-class TritonError(Exception):
-    INVALID_ARG, INTERNAL = "invalid", "internal"
-
-
-TRITON = SimpleNamespace(
-    Tensor=Tensor,
-    TritonError=TritonError,
-    get_input_tensor_by_name=lambda request, name: request[name],
-    InferenceResponse=lambda output_tensors=(), error=None: error or {t.name: t.array for t in output_tensors},
-)
-
-
-def expected(x, axis):
-    powers = np.exp(x.astype(np.float32))
-    return powers / powers.sum(axis, keepdims=True)
-
-
-@pytest.mark.parametrize("where", ["numpy", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    ("axis", "precision", "batches"), [(-1, "fp32", [4, 2]), (-1, "bf16", [4, 2]), (0, "fp32", [1, 2, 3])]
-)
-def test_the_python_model_answers_each_request(tmp_path, monkeypatch, where, axis, precision, batches):
-    """Without a GPU, NumPy stands in for the engine, and only the joining and cutting of requests is tested."""
-    built = softmax(tmp_path, axis, precision)
-    exported, sizes, load = export_triton(built, tmp_path / "models"), [], pipeline.load
-
-    def counted(path, device):
-        engine = load(path, device) if where == "gpu" else lambda x0: {"y": expected(x0, axis).astype(x0.dtype)}
-
-        def call(x0):
-            sizes.append(len(x0))
-            return engine(x0=x0)
-
-        call.signature = Signature.load(Bundle.open(path).manifest)
-        return call
-
-    monkeypatch.setattr(pipeline, "load", counted)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", TRITON)
-    model = runpy.run_path(str(exported.model / "1/model.py"))["TritonPythonModel"]()
-    settings = json.dumps({"max_batch_size": exported.max_batch_size})
-    model.initialize({"model_config": settings, "model_instance_device_id": "0"})
-
-    def request(x):
-        if precision == "bf16":
-            import torch
-
-            x = torch.from_numpy(x.astype(np.float32)).bfloat16()
-        return {"x0": Tensor("x0", x)}
-
-    arrays = [noise(shape, precision) for shape in [(1, 4, 8), (1, 10, 8), (2, 5, 8), (3, 4, 8)]]
-    responses = model.execute(list(map(request, arrays)))
-    refused = responses.pop(1)
-    assert "m from 1 to 9" in refused.args[0] and refused.args[1] == TritonError.INVALID_ARG
-    assert sizes == batches
-    for x, response in zip([arrays[0], *arrays[2:]], responses, strict=True):
-        np.testing.assert_allclose(response["y"], expected(x, axis), rtol=2e-2 if precision == "bf16" else 1e-4)

@@ -8,10 +8,11 @@ import pytest
 
 import pipeline
 from pipeline.backends.selection import select
-from pipeline.backends.tensorrt import run_worker
+from pipeline.backends.tensorrt_builder import run_worker
 from pipeline.backends.tensorrt_worker import Job
+from pipeline.bundle.bundle import Bundle
+from pipeline.bundle.manifest import BuiltOp
 from pipeline.runtime import editions
-from pipeline.runtime.bundle import Bundle
 from pipeline.runtime.gpu import Gpu
 from pipeline.runtime.tensorrt import by_op
 from tests.harness import ROOT, needs_rtx, noise, one_op
@@ -30,15 +31,11 @@ def test_the_bundle_holds_what_the_manifest_says(tmp_path):
     moved = Bundle.open(tmp_path / "moved")
     moved.check()
     assert {str(p.relative_to(moved.path)) for p in moved.path.rglob("*") if p.is_file()} == moved.files
-    assert str(tmp_path) not in (moved.path / "plan.json").read_text() + json.dumps(moved.manifest)
-    assert (bundle.manifest["format_version"], bundle.manifest["backend"], bundle.manifest["verified"]) == (
-        1,
-        "cuda",
-        "no",
-    )
-    ops = {op["name"]: op for op in bundle.manifest["ops"]}
-    assert ops["head.fc"] == {"name": "head.fc", "op": "linear", "precision": "fp32", "impl": "plugin"}
-    assert ops["layers.0.blocks.1.attn.tokens"]["op"] == "reverse_roll" and ops["norm"]["precision"] == "fp16"
+    assert str(tmp_path) not in (moved.path / "plan.json").read_text() + (moved.path / "manifest.json").read_text()
+    assert (bundle.manifest.format_version, bundle.manifest.backend, bundle.manifest.verified) == (2, "cuda", "no")
+    ops = {op.name: op for op in bundle.manifest.ops}
+    assert ops["head.fc"] == BuiltOp("head.fc", "linear", "fp32", "plugin")
+    assert ops["layers.0.blocks.1.attn.tokens"].op == "reverse_roll" and ops["norm"].precision == "fp16"
     onnx.checker.check_model(moved.path / "network.onnx")
 
 
@@ -111,7 +108,7 @@ def test_auto_takes_the_first_back_end_that_fits(tmp_path, monkeypatch, installe
             select(network, "auto", gpu)
     else:
         selection = select(network, "auto", gpu)
-        assert selection.backend == backend and ("tensorrt" in selection.passed_over) == (backend != "tensorrt")
+        assert selection.backend.name == backend and ("tensorrt" in selection.passed_over) == (backend != "tensorrt")
 
 
 def test_a_rerun_changes_nothing_and_a_change_rebuilds(config, tmp_path):
@@ -122,13 +119,13 @@ def test_a_rerun_changes_nothing_and_a_change_rebuilds(config, tmp_path):
     assert stamp() == first
     (tmp_path / "out/plan.json").write_text("damaged")
     assert stamp() != first and json.loads((tmp_path / "out/plan.json").read_text())["steps"]
-    assert pipeline.build(config, {"precision": "fp16"}, tmp_path / "out").manifest["ops"][0]["precision"] == "fp16"
+    assert pipeline.build(config, {"precision": "fp16"}, tmp_path / "out").manifest.ops[0].precision == "fp16"
 
 
 def test_an_unverified_bundle_keeps_the_verified_one_beside_it(config, tmp_path):
     good = pipeline.verify(config, out=tmp_path / "out").manifest
-    assert pipeline.build(config, {"precision": "fp16"}, tmp_path / "out", check=False).manifest["verified"] == "no"
-    kept = Bundle.open(tmp_path / f"out.verified-{good['verified']}")
+    assert pipeline.build(config, {"precision": "fp16"}, tmp_path / "out", check=False).manifest.verified == "no"
+    kept = Bundle.open(tmp_path / f"out.verified-{good.verified}")
     kept.check()
     assert kept.manifest == good
 
@@ -142,7 +139,7 @@ def test_the_users_files_are_never_touched(config, tmp_path):
         bundle = pipeline.build(config, {"precision": precision}, tmp_path / "out")
     bundle.check()
     assert [path.read_text() for path in mine] == ["mine", "mine"]
-    assert len(list((tmp_path / "out/plugins").glob("pointwise-*"))) == 1
+    assert len(list((tmp_path / "out/plugins").glob("elementwise-*"))) == 1
     (tmp_path / "network.onnx").write_text("mine")
     with pytest.raises(pipeline.InputError, match="is in the way"):
         pipeline.build(config, out=tmp_path)

@@ -10,13 +10,15 @@ from pathlib import Path
 import pytest
 
 import pipeline
+from pipeline.backends.selection import BACKENDS
+from pipeline.base.targets import Target
+from pipeline.bundle.bundle import Bundle
 from pipeline.compiler.adapter import Headers, find_headers
 from pipeline.compiler.cache import LibraryCache, PluginCache
 from pipeline.compiler.scratch import scratch_folder
-from pipeline.compiler.toolchain import Target, find_toolchain
+from pipeline.compiler.toolchain import find_toolchain
 from pipeline.compiler.units import unit_of
-from pipeline.ops.base import Kernel
-from pipeline.runtime.bundle import Bundle
+from pipeline.ir.op import Kernel
 from pipeline.stages.compile import calibrated, lowered_for
 from tests.harness import ROOT, cli, noise, one_op
 from tests.swin import small_swin
@@ -170,7 +172,7 @@ def test_without_headers_it_says_how_to_get_them(tmp_path):
 def test_calibration_data_is_not_opened_unless_a_range_is_needed(tmp_path):
     validated = pipeline.validate(one_op("gelu", [noise((4,))], precision="int8").write(tmp_path))
     (tmp_path / "data.npz").unlink()
-    lowered = lowered_for(validated, "cuda")
+    lowered = lowered_for(validated, BACKENDS["cuda"])
     assert calibrated(validated, lowered) == (lowered, None)
 
 
@@ -182,7 +184,7 @@ def test_an_nvcc_error_is_shown_plainly(source):
 
 def test_only_what_the_config_needs_is_compiled(tmp_path):
     compiled = pipeline.compile(one_op("gelu", [noise((4,))]).write(tmp_path, backend="cuda"))
-    assert [Path(path).name.split("-")[0] for path in compiled.libraries.values()] == ["pointwise"]
+    assert [Path(path).name.split("-")[0] for path in compiled.libraries.values()] == ["elementwise"]
 
 
 def test_without_nvcc_it_says_how_to_get_it(tmp_path):

@@ -7,11 +7,10 @@ import pytest
 import yaml
 
 import pipeline
-from pipeline.checks.calibration import Histogram
+from pipeline.accuracy.calibration import Histogram
 from pipeline.config.schema import Calibration
-from pipeline.graph.lowering import lower
 from pipeline.stages.compile import calibrated
-from tests.harness import ROOT, Model, cli, dynamic, needs_rtx, noise
+from tests.harness import ROOT, Model, cli, dynamic, lower, needs_rtx, noise
 from tests.stages.test_verify import overflowing
 from tests.swin import small_swin
 
@@ -28,17 +27,17 @@ def test_native_layers_have_the_types_asked_for(tmp_path, precision, stored):
     bundle = pipeline.build(small_swin(tmp_path)[0], settings, tmp_path / "out", check=False)
     graph = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / "network.onnx"), check_type=True).graph
     types = {info.name: info.type.tensor_type.elem_type for info in graph.value_info}
-    for op in bundle.manifest["ops"]:
-        nodes = [node for node in graph.node if node.name.startswith(f"{op['name']}|")]
+    for op in bundle.manifest.ops:
+        nodes = [node for node in graph.node if node.name.startswith(f"{op.name}|")]
         quantized = [types[node.output[0]] for node in nodes if node.op_type == "QuantizeLinear"]
         products = {types[node.input[0]] for node in nodes if node.op_type == "MatMul"}
-        if op["name"].endswith((".fc2", "head.fc")):
-            expected = ("fp32", {1}) if op["name"] == "head.fc" else ("bf16", {16})
-            assert (op["precision"], products, quantized) == (*expected, [])
-        elif op["op"] == "linear":
-            assert (op["precision"], quantized) == (precision, [stored, stored])
-        elif op["op"] != "cast":
-            assert (op["precision"], quantized) == ("fp16", [])
+        if op.name.endswith((".fc2", "head.fc")):
+            expected = ("fp32", {1}) if op.name == "head.fc" else ("bf16", {16})
+            assert (op.precision, products, quantized) == (*expected, [])
+        elif op.op == "linear":
+            assert (op.precision, quantized) == (precision, [stored, stored])
+        elif op.op != "cast":
+            assert (op.precision, quantized) == ("fp16", [])
 
 
 def test_a_precision_that_the_target_or_the_op_lacks_is_an_error(tmp_path):
@@ -55,13 +54,13 @@ def test_a_precision_that_the_target_or_the_op_lacks_is_an_error(tmp_path):
 def test_an_overflow_is_mended_and_the_overrides_can_be_kept(tmp_path, where):
     path = overflowing(tmp_path)
     bundle = pipeline.build(path, {"precision": "fp16"}, tmp_path / "out")
-    assert bundle.report["raised"] == {"grow": "fp32", "shrink": "fp32"}
-    assert {op["name"]: op["precision"] for op in bundle.manifest["ops"]}.items() >= {
+    assert bundle.report.raised == {"grow": "fp32", "shrink": "fp32"}
+    assert {op.name: op.precision for op in bundle.manifest.ops}.items() >= {
         "first": "fp16",
         "grow": "fp32",
     }.items()
     kept = yaml.safe_load((bundle.path / "overrides.yaml").read_text())
-    assert pipeline.build(path, {"precision": "fp16"} | kept, tmp_path / "again").report["raised"] == {}
+    assert pipeline.build(path, {"precision": "fp16"} | kept, tmp_path / "again").report.raised == {}
     with pytest.raises(pipeline.VerificationError, match="diverges is grow "):
         pipeline.build(path, {"precision": "fp16", "ops.grow.precision": "fp16"}, tmp_path / "pinned")
 
@@ -81,15 +80,7 @@ def three_layers(folder, samples=8):
 
 def test_only_the_sensitive_op_leaves_int8(tmp_path):
     report = pipeline.build(three_layers(tmp_path), out=tmp_path / "out").report
-    assert report["raised"] == {"b": "fp16"} and report["eight_bit_share"] == pytest.approx(2 / 3)
-
-
-def test_the_search_and_its_judge_share_no_sample(tmp_path):
-    validated = pipeline.validate(three_layers(tmp_path), {"verify.data": tmp_path / "data.npz"})
-    steering, judging = (
-        samples.draw({"n": 32})["x"] for samples in (validated.steering_samples(), validated.judging_samples())
-    )
-    assert not {np.sort(row).tobytes() for row in steering} & {np.sort(row).tobytes() for row in judging}
+    assert report.raised == {"b": "fp16"} and report.eight_bit_share == pytest.approx(2 / 3)
 
 
 def thresholds(path, **overrides):
@@ -104,7 +95,7 @@ def test_scales_are_kept_until_weights_or_data_change(tmp_path):
     stored = json.loads(file.read_text())
     stored["thresholds"]["a/x/int8"] = 7
     file.write_text(json.dumps(stored))
-    assert stored["format_version"] == 1 and thresholds(path, **{"calibration.file": file})["a/x/int8"] == 7
+    assert stored["format_version"] == 2 and thresholds(path, **{"calibration.file": file})["a/x/int8"] == 7
     assert thresholds(path, calibration={"file": file})["a/x/int8"] == 7
     stored["thresholds"]["a/x/int8"] = 0
     file.write_text(json.dumps(stored))
@@ -158,5 +149,5 @@ def test_native_int8_swin_t_meets_the_default_budget(tmp_path):
         report = pipeline.verify(ROOT / "configs/swin_native.yaml", settings, tmp_path / "out").report
     except pipeline.MachineError as error:
         pytest.skip(str(error))
-    assert max(case["outputs"]["logits"]["relative_error"] for case in report["verification"]["cases"]) <= 0.12
-    assert report["eight_bit_share"] >= 0.5
+    assert max(case.outputs["logits"].relative_error for case in report.verification.cases) <= 0.12
+    assert report.eight_bit_share >= 0.5

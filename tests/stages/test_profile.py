@@ -69,11 +69,11 @@ def test_ops_fall_into_stages_by_name():
 def test_error_by_op_shows_where_error_enters(tmp_path, where):
     ops = [{"name": name, "op": "gelu", "precision": "bf16" if name == "coarse" else "fp32"} for name in NAMES]
     model = Model(ops, {"x": noise((2, 64))}, shapes={"x": ["batch", 64]}, extra=dynamic(batch=(1, 3, 9)))
-    report = pipeline.build(model.write(tmp_path, backend="cuda"), out=tmp_path / "out").report
-    trace = report["error_by_op"]
-    errors = {op["name"]: op["relative_error"] for op in trace["ops"]}
+    report = pipeline.build(model.write(tmp_path, backend="cuda", builder={"fuse": False}), out=tmp_path / "out").report
+    trace = report.error_by_op
+    errors = {op.name: op.relative_error for op in trace.ops}
     assert list(errors) == NAMES and errors["exact"] < 1e-5 < 5e-4 < min(errors["coarse"], errors["after"]) < 0.02
-    assert trace["dims"] == {"batch": 1} and trace["mode"] == report["verified"]
+    assert trace.dims == {"batch": 1} and trace.mode == report.verified
     if where == "gpu":
-        assert [point["batch"] for point in report["profile"]["sweep"]] == [1, 2, 3, 4, 8, 9]
-        assert {op["stage"] for op in report["profile"]["ops"]} == set(NAMES)
+        assert [point.batch for point in report.profile.sweep] == [1, 2, 3, 4, 8, 9]
+        assert {op.stage for op in report.profile.ops} == set(NAMES)

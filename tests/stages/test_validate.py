@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import pipeline
-from pipeline.dtypes import numpy_dtype
+from pipeline.base.dtypes import numpy_dtype
 from tests.harness import ROOT, cli, dynamic, noise, one_op
 
 MISTAKES = """\
@@ -103,4 +103,4 @@ def modules_after(code):
 def test_validate_and_the_runtime_import_nothing_slow(tmp_path):
     path = one_op("gelu", [noise((4,))]).write(tmp_path)
     assert not modules_after(f"pipeline.validate({str(path)!r})") & {"onnx", "onnxruntime", "torch", "tensorrt_rtx"}
-    assert not modules_after("import pipeline.runtime.engine") & {"pydantic", "onnx", "pipeline.graph", "pipeline.ops"}
+    assert not modules_after("import pipeline.runtime.engine") & {"pydantic", "onnx", "pipeline.ir", "pipeline.ops"}

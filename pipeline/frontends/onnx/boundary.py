@@ -6,18 +6,16 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from pipeline.config.domain import Domain, Misfit, require
+from pipeline.base.dims import Dim, Size, evaluate, names, solve
+from pipeline.base.dtypes import DTYPES, FLOATS
+from pipeline.base.errors import InputError, Problem, suggest
+from pipeline.base.expressions import load_size
 from pipeline.config.load import Config
 from pipeline.config.schema import MAX_RANK, Input
-from pipeline.dims import Dim, Size, evaluate, names, solve
-from pipeline.dtypes import DTYPES, FLOATS
-from pipeline.errors import InputError, Problem, suggest
-from pipeline.expressions import load_size
-from pipeline.graph.building import check_input
-from pipeline.graph.network import WEIGHT
-from pipeline.graph.precision import original
-from pipeline.importing.reading import File
-from pipeline.specs import Spec
+from pipeline.frontends.boundary import check_input
+from pipeline.frontends.onnx.reading import File
+from pipeline.ir import Depends, Domain, ShapeError, Spec, Tensor, require
+from pipeline.ir.domain import Condition
 
 _DTYPES = {traits.onnx: dtype for dtype, traits in DTYPES.items()} | {ir.DataType.DOUBLE: "float32"}
 
@@ -28,7 +26,7 @@ def _identifier(text: str) -> str:
 
 
 def _size(axis: int | ir.SymbolicDim, tensor: str, index: int) -> Size:
-    """A dynamic axis with no name is `batch` if it is the first, and else is named after its place."""
+    """Returns the size of an axis. A dynamic one with no name is `batch` if it is first, or else `INPUT_AXIS`."""
     if isinstance(axis, int) and axis > 0:
         return axis
     text = None if isinstance(axis, int) else axis.value and str(axis.value)
@@ -41,13 +39,13 @@ def _size(axis: int | ir.SymbolicDim, tensor: str, index: int) -> Size:
 
 def _checked_name(value: ir.Value, file: File) -> str:
     name = value.name or ""
-    if not name or not isinstance(name, str) or original(name) != name or name.startswith(WEIGHT):
-        raise InputError(f"{file.path} has an input or output named {name!r}, which is reserved; rename it")
+    if not name or not isinstance(name, str):
+        raise InputError(f"{file.path} has an input or output named {name!r}, which is not text; rename it")
     return name
 
 
 def file_inputs(file: File) -> dict[str, tuple[str, tuple[Size, ...] | None]]:
-    """Each input's dtype and, if the file gives it, shape."""
+    """Returns each input's dtype and, if the file gives it, shape."""
     inputs = {}
     for value in [value for value in file.model.graph.inputs if value.const_value is None]:
         name = _checked_name(value, file)
@@ -74,10 +72,10 @@ def _input(dtype: str, shape: tuple[Size, ...] | None, given: Input | None, dims
             require(fits, f"{message}; export the model again with dynamic axes", "shape")
         shape = given.shape
     elif shape is None:
-        raise Misfit("the file does not give this input's shape; write it here", "shape")
+        raise ShapeError("the file does not give this input's shape; write it here", "shape")
     elif missing := sorted(names(*shape) - dims.keys()):
         example = ", ".join(f"{name}: {{min: 1, opt: 8, max: 32}}" for name in missing)
-        raise Misfit(
+        raise ShapeError(
             f"the file's input is {list(shape)}; give each dim a number or a range, as in `dims: {{{example}}}`"
         )
     else:
@@ -89,23 +87,22 @@ def _input(dtype: str, shape: tuple[Size, ...] | None, given: Input | None, dims
 def settled_inputs(file: File, config: Config, domain: Domain, problems: list[Problem]) -> dict[str, Input]:
     found, inputs = file_inputs(file), {}
     for name in config.inputs.keys() - found.keys():
-        problems.append(
-            Problem(config.at("inputs", name), f"{file.path} has no input '{name}'; {suggest(name, found)}")
-        )
+        message = f"{file.path} has no input '{name}'; {suggest(name, found)}"
+        problems.append(Problem(config.at("inputs", name), message))
     for name, (dtype, shape) in found.items():
         try:
             inputs[name] = _input(dtype, shape, config.inputs.get(name), config.dims)
             check_input(inputs[name], domain)
-        except Misfit as misfit:
-            where = config.at("inputs", name, *misfit.key) if name in config.inputs else config.at("onnx")
-            problems.append(Problem(where, f"input '{name}': {misfit}"))
+        except ShapeError as error:
+            where = config.at("inputs", name, *error.key) if name in config.inputs else config.at("onnx")
+            problems.append(Problem(where, f"input '{name}': {error}"))
     if not problems:
         _check_dims(file, config, inputs, problems)
     return inputs
 
 
 def _check_dims(file: File, config: Config, inputs: Mapping[str, Input], problems: list[Problem]) -> None:
-    """A dim that no input uses would promise sizes that the engine does not take."""
+    """Refuses a dim that no input uses, which would promise sizes that the engine does not take."""
     shapes = [shape or () for _, shape in file_inputs(file).values()]
     symbols, readable = names(*(size for shape in shapes for size in shape)), solve([i.shape for i in inputs.values()])
     first, written = next(iter(inputs.values())).shape[:1], str(config.tree.get("inputs"))
@@ -135,17 +132,18 @@ def chosen_outputs(file: File, config: Config, problems: list[Problem]) -> dict[
     return chosen
 
 
-def frozen_batch_in(value: ir.Value, spec: Spec, domain: Domain) -> str | None:
-    """Says so if the file declares an output to have the dynamic batch, but its nodes give a fixed one."""
-    declared = _size(value.shape[0], "", 1) if value.shape else 0
-    dynamic = isinstance(declared, Dim) and str(declared) in domain.profiles[0]
+def frozen_batch_in(value: ir.Value, result: Tensor, domain: Domain) -> ShapeError | None:
+    """Returns an error if the file declares an output to have the dynamic batch, but its nodes give a fixed one."""
+    declared, spec = _size(value.shape[0], "", 1) if value.shape else 0, result.spec
+    dynamic = isinstance(declared, Dim) and str(declared) in domain.profiles[0] and result.depends == Depends.DATA
     if not (dynamic and spec.rank and isinstance(spec.shape[0], int)) or declared in spec.shape:
         return None
-    return f"the output '{value.name}' is declared to start with {declared}, but the nodes make it {spec}"
+    message = f"the output '{value.name}' is declared to start with {declared}, but the nodes make it {spec}"
+    return ShapeError(message, condition=Condition(declared - spec.shape[0], lambda gap: gap == 0))
 
 
 def output_spec(value: ir.Value, spec: Spec, config: Config, problems: list[Problem]) -> Spec:
-    """A floating output has the file's type, unless the config gives another."""
+    """Returns an output's type. A floating one has the file's, unless the config gives another."""
     declared = _DTYPES.get(value.dtype or 0)
     dtype = declared if spec.floating and declared in FLOATS else spec.dtype
     for output, where in config.outputs:

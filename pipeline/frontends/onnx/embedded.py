@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 LARGE = 4096
-"""In bytes."""
+"""A weight of at least this many bytes stays on disk."""
 _PATH = (
     onnx.ModelProto.GRAPH_FIELD_NUMBER,
     onnx.GraphProto.INITIALIZER_FIELD_NUMBER,
@@ -23,7 +23,7 @@ _VARINT, _SIZED, _FIXED = 0, 2, {1: 8, 5: 4}
 
 
 class _Bytes:
-    """Slices of a file. A memory map would count the pages around each slice as resident."""
+    """Reads slices of a file. A memory map would count the pages around each slice as resident."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
@@ -34,7 +34,7 @@ class _Bytes:
 
 
 def _varint(data: _Bytes, at: int, end: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Returns the value of the varint at `at`, and the offset where it ends."""
     value = 0
     for count, byte in enumerate(data[at : min(at + 10, end)]):
         value |= (byte & 127) << 7 * count
@@ -44,7 +44,7 @@ def _varint(data: _Bytes, at: int, end: int) -> tuple[int, int]:
 
 
 def _fields(data: _Bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's tag, and where it starts, where its content starts, and where it ends."""
+    """Yields each field's tag, with the offsets of its start, its content and its end."""
     while (start := at) < end:
         tag, content = _varint(data, at, end)
         if tag & 7 == _SIZED:
@@ -76,7 +76,7 @@ def _read(path: Path, header: onnx.TensorProto, start: int, end: int) -> ir.Tens
 
 
 def load_lazily(path: Path) -> tuple[onnx.ModelProto, dict[str, Callable[[], ir.TensorProtocol]]]:
-    """The model, and by name what reads each weight that was left out. Raises DecodeError."""
+    """Returns the model and, by name, a function that reads each weight that was left out. Raises DecodeError."""
     model = onnx.ModelProto()
     readers: dict[str, Callable[[], ir.TensorProtocol]] = {}
     with path.open("rb") as file:

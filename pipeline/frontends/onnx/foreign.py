@@ -1,20 +1,23 @@
-"""Nodes that TensorRT's parser does not know: deformable convolutions, and those that bind to a custom op."""
+"""Nodes that TensorRT's parser does not know: deformable ones, and those that bind to a custom op."""
 
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
+from pipeline.base.errors import Problem, Where
 from pipeline.config.fields import parse
-from pipeline.errors import Problem, Where
-from pipeline.importing.steps import Step, Tensor, Unsupported, supported
-from pipeline.ops.base import Op
-from pipeline.ops.conv import DeformableConv
+from pipeline.frontends.onnx.expanding import Operands
+from pipeline.ir import Builder, Node, Tensor, Unsupported, literal, require, supported
+from pipeline.ir.op import Op
 from pipeline.ops.custom import CustomOp
+from pipeline.ops.deformable_attention_onnx import mmdeploy_node
+from pipeline.ops.deformable_conv import DeformableConv
+from pipeline.ops.onnx.base import onnx_node
 
-Pad = Callable[[Tensor, Sequence[int]], Tensor]
 _MMCV_SLOTS = {
     "MMCVDeformConv2d": ("x", "offset", "filter"),
     "MMCVModulatedDeformConv2d": ("x", "offset", "mask", "filter", "bias"),
@@ -29,68 +32,75 @@ _ONNX_ATTRS = {"group": "groups", "offset_group": "deformable_groups"}
 _ATTR_TYPES = {int: "int64", float: "float", str: "string"}
 
 
-def foreign_op(
-    step: Step, domain: str, count: int, custom: Mapping[str, type[CustomOp] | None], pad: Pad
-) -> tuple[Op, dict[str, Tensor]]:
-    """The op, and its operands by slot. `pad` adds a Pad before it."""
-    if kind := custom.get(step.kind):
-        op = _parsed(kind, step.attrs)
-        return op, _bound(step, op, op.inputs)
-    if domain in ("mmcv", "mmdeploy") and step.kind in _MMCV_SLOTS:
-        attrs = {_MMCV_ATTRS.get(key, key): value for key, value in step.attrs.items()}
-        supported(not attrs.pop("bias", 0), f"{step.kind} has no input for a bias")
+def add_foreign(
+    builder: Builder,
+    like: Node,
+    domain: str,
+    operands: Operands,
+    attrs: Mapping[str, Any],
+    count: int,
+    custom: Mapping[str, type[CustomOp] | None],
+) -> Sequence[Tensor]:
+    """Adds the node that `like` names, as a custom op or a deformable one, and returns its results."""
+    kind = like.onnx_type
+    operands = operands[: max((index + 1 for index, tensor in enumerate(operands) if tensor), default=0)]
+    if declared := custom.get(kind):
+        node = _bound(like, declared, attrs, declared.inputs, operands)
+    elif domain in ("mmcv", "mmdeploy") and kind in _MMCV_SLOTS:
+        attrs = {_MMCV_ATTRS.get(key, key): value for key, value in attrs.items()}
+        supported(not attrs.pop("bias", 0), f"{kind} has no input for a bias")
         if isinstance(sides := attrs.get("paddings"), list) and len(sides) == 4:  # MMDeploy writes each twice
             supported(sides[::2] == sides[1::2], f"padding must be [h, h, w, w], but is {sides}")
             attrs["paddings"] = sides[::2]
-        return _deformable(step, attrs, _MMCV_SLOTS[step.kind])
-    if step.kind == "DeformConv" and domain in ("", "ai.onnx"):
-        attrs = {_ONNX_ATTRS.get(key, key): value for key, value in step.attrs.items() if key != "kernel_shape"}
+        node = _bound(like, DeformableConv, attrs, _MMCV_SLOTS[kind], operands)
+    elif domain in ("mmcv", "mmdeploy") and kind == "MMCVMultiScaleDeformableAttention":
+        node = mmdeploy_node(like, operands, builder.domain)
+    elif kind == "DeformConv" and domain in ("", "ai.onnx"):
+        attrs = {_ONNX_ATTRS.get(key, key): value for key, value in attrs.items() if key != "kernel_shape"}
         supported(len(pads := attrs.pop("pads", [0] * 4)) == 4, "only a two-dimensional DeformConv can be imported")
         if pads[:2] != pads[2:]:  # outside the image counts as 0, so padding it first changes nothing
-            step.operands = [pad(step.x, [0, 0, *pads[:2], 0, 0, *pads[2:]]), *step.operands[1:]]
-            pads = [0] * 4
-        return _deformable(step, attrs | {"paddings": pads[:2]}, ("x", "filter", "offset", "bias", "mask"))
-    raise Unsupported(
-        f"{domain}::{step.kind} is not a standard ONNX op. Declare it in the config, and write its kernel "
-        f"(`trt-pipeline new-op` makes one to start from):\n\n{_declaration(step, count)}"
-    )
+            sides = literal([0, 0, *pads[:2], 0, 0, *pads[2:]])
+            pad = onnx_node(replace(like, name=f"{like.name}/Pad"), "Pad", [operands[0], sides])
+            operands, pads = [*builder.add(pad), *operands[1:]], [0] * 4
+        slots = ("x", "filter", "offset", "bias", "mask")
+        node = _bound(like, DeformableConv, attrs | {"paddings": pads[:2]}, slots, operands)
+    else:
+        raise Unsupported(
+            f"{domain}::{kind} is not a standard ONNX op. Declare it in the config, and write its kernel "
+            f"(`trt-pipeline new-op` makes one to start from):\n\n{_declaration(kind, operands, attrs, count)}"
+        )
+    if isinstance(node.op, DeformableConv):
+        supported(node.inputs["filter"].constant, "the filter of a deformable convolution must be a constant")
+    results = builder.add(node, count)
+    require(len(results) == count, f"the node has {count} outputs, but {node.op.op} has {len(results)}")
+    return results
 
 
-def _deformable(step: Step, attrs: Mapping[str, Any], slots: Sequence[str]) -> tuple[Op, dict[str, Tensor]]:
-    op = _parsed(DeformableConv, attrs)
-    operands = _bound(step, op, slots)
-    supported(operands["filter"].constant, "the filter of a deformable convolution must be a constant")
-    return op, operands
-
-
-def _parsed(kind: type[Op], attrs: Mapping[str, Any]) -> Op:
+def _bound(like: Node, kind: type[Op], attrs: Mapping[str, Any], slots: Sequence[str], operands: Operands) -> Node:
     problems: list[Problem] = []
     if (op := parse(kind, attrs, Where(""), problems)) is None:
         raise Unsupported(f"the node's attributes do not fit {kind.op}: " + "; ".join(p.message for p in problems))
-    return op
+    inputs = {slot: tensor for slot, tensor in zip(slots, operands, strict=False) if tensor}
+    fits = len(operands) <= len(slots) and {*slots} - {*op.optional} <= inputs.keys()
+    supported(fits, f"{op.op} takes the inputs {', '.join(slots)}, but the node has {sum(map(bool, operands))}")
+    return replace(like, op=op, inputs=inputs)
 
 
-def _bound(step: Step, op: Op, slots: Sequence[str]) -> dict[str, Tensor]:
-    operands = {slot: tensor for slot, tensor in zip(slots, step.operands, strict=False) if tensor}
-    fits = len(step.operands) <= len(slots) and {*slots} - {*op.optional} <= operands.keys()
-    supported(fits, f"{op.op} takes the inputs {', '.join(slots)}, but the node has {len(step.inputs)}")
-    return operands
-
-
-def _declaration(step: Step, count: int) -> str:
+def _declaration(kind: str, operands: Operands, attrs: Mapping[str, Any], count: int) -> str:
     def attr_type(value: Any) -> str:
-        many = isinstance(value, list)
-        return _ATTR_TYPES.get(type(value[0] if many and value else value), "float") + "s" * many
+        if isinstance(value, list):
+            return (attr_type(value[0]) if value else "float") + "s"
+        return _ATTR_TYPES.get(type(value), "float")
 
     inputs = {
         f"x{index}": {"optional": True} if not tensor else {} if tensor.spec.floating else {"dtype": tensor.spec.dtype}
-        for index, tensor in enumerate(step.operands)
+        for index, tensor in enumerate(operands)
     }
     body = {
-        "source": re.sub(r"\W", "_", step.kind) + ".cu",
+        "source": re.sub(r"\W", "_", kind) + ".cu",
         "inputs": inputs,
         "outputs": {f"y{index}": {"shape": "x0"} for index in range(count)},
-    } | ({"attrs": {key: attr_type(value) for key, value in step.attrs.items()}} if step.attrs else {})
-    text = yaml.safe_dump({"custom_ops": {step.kind: body}}, sort_keys=False, default_flow_style=None)
-    shapes = ", ".join(str(tensor.spec) for tensor in step.inputs)
+    } | ({"attrs": {key: attr_type(value) for key, value in attrs.items()}} if attrs else {})
+    text = yaml.safe_dump({"custom_ops": {kind: body}}, sort_keys=False, default_flow_style=None)
+    shapes = ", ".join(str(tensor.spec) for tensor in operands if tensor)
     return textwrap.indent(f"{text}# Set each output's shape. The inputs here are {shapes}.\n", "    ")

@@ -1,5 +1,6 @@
 """Opens an ONNX file. External data is checked here, and read only when it is needed."""
 
+import os
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -12,12 +13,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
 
-from pipeline.errors import InputError
-from pipeline.graph.weights import refuse_pickle
-from pipeline.importing.embedded import load_lazily
-from pipeline.ops.inference import dtype_name
+from pipeline.base.errors import InputError
+from pipeline.base.files import refuse_pickle
+from pipeline.frontends.onnx.embedded import load_lazily
+from pipeline.ir.op import OPSET
+from pipeline.ops.onnx.inference import dtype_name
 
-OLDEST_OPSET = 13
+OLDEST_OPSET = 7
 MAX_NODES = 500_000
 STANDARD = ("", "ai.onnx")
 
@@ -26,13 +28,13 @@ STANDARD = ("", "ai.onnx")
 class File:
     path: Path
     model: ir.Model
-    """With its functions inlined, and a name of its own for every node."""
+    """The model's functions are inlined, and every node has a unique name."""
     opset: int
     data_files: tuple[Path, ...]
 
 
 def read_model(path: Path, custom: Collection[str] = ()) -> File:
-    """A function whose name is in `custom` stays a node."""
+    """Opens and checks an ONNX file, and inlines its functions, except for those whose names are in `custom`."""
     refuse_pickle(path, "Export the model with torch.onnx.export")
     try:
         proto, readers = load_lazily(path)
@@ -51,7 +53,7 @@ def read_model(path: Path, custom: Collection[str] = ()) -> File:
         raise InputError(f"cannot read {path}: it is damaged, as a name in it is not UTF-8")
     if proto.graph.sparse_initializer:
         raise InputError(f"{path} has sparse weights; export it with dense ones")
-    opset = next((entry.version for entry in proto.opset_import if entry.domain in STANDARD), OLDEST_OPSET)
+    opset = next((entry.version for entry in proto.opset_import if entry.domain in STANDARD), OPSET)
     if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         span = f"{OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}"
         raise InputError(f"{path} has opset {opset}; export or convert it to one from {span}")
@@ -87,7 +89,7 @@ def _in_order(graph: ir.Graph) -> bool:
 
 
 def _inlined_size(model: ir.Model, body: ir.Graph | ir.Function, sizes: dict[Any, int | None], path: Path) -> int:
-    """`sizes` holds None for each function that is being counted."""
+    """Counts the nodes that `body` has after inlining. `sizes` holds None for each function that is being counted."""
     total = 0
     for node in ir.traversal.RecursiveGraphIterator(body):
         if (key := node.op_identifier()) in model.functions and key not in sizes:
@@ -111,13 +113,27 @@ def _tensors(model: ir.Model) -> Iterator[object]:
                 yield from attr.value or () if attr.type == ir.AttributeType.TENSORS else [attr.value]
 
 
+def external_file(model: Path, location: str) -> Path | None:
+    """Returns the real path of a model's external data, or None if the location leads outside the model's folder.
+
+    In the Hugging Face cache, the model and its data are both links into one folder of blobs. So a link may also lead
+    to a file that lies beside the model's real file.
+    """
+    folder = model.parent.resolve()
+    if "\0" in location or Path(location).is_absolute():
+        return None
+    link = Path(os.path.normpath(folder / location))
+    file = (folder / location).resolve()
+    beside_blob = link.is_relative_to(folder) and file.parent == model.resolve().parent
+    return file if file.is_relative_to(folder) or beside_blob else None
+
+
 def _data_file(tensor: ir.ExternalTensor, model: Path) -> Path:
-    folder, location = model.parent.resolve(), str(tensor.location)
-    if "\0" in location or Path(location).is_absolute() or not (folder / location).resolve().is_relative_to(folder):
+    location, offset = str(tensor.location), tensor.offset or 0
+    if (file := external_file(model, location)) is None:
         raise InputError(
             f"{model} keeps the weight '{tensor.name}' in {location!r}, which leads outside the model's folder"
         )
-    file, offset = (folder / location).resolve(), tensor.offset or 0
     if not file.is_file():
         raise InputError(f"{model} keeps its weights in {model.parent / location}, which is missing")
     if offset < 0 or tensor.length not in (None, tensor.nbytes) or file.stat().st_size < offset + tensor.nbytes:
@@ -125,7 +141,6 @@ def _data_file(tensor: ir.ExternalTensor, model: Path) -> Path:
             f"{model.parent / location} is truncated, or is another model's: the weight '{tensor.name}' needs "
             f"{tensor.nbytes} bytes at {offset}, and the file has {file.stat().st_size}"
         )
-    tensor.base_dir = folder
     return file
 
 
@@ -140,11 +155,13 @@ def _name_nodes(graph: ir.Graph) -> None:
 
 
 def array_of(tensor: ir.TensorProtocol, path: Path) -> np.ndarray:
-    """With floats as float32."""
+    """Reads a tensor of the file at `path`, and converts floating values to float32."""
     try:
-        if isinstance(tensor, ir.ExternalTensor):  # a copy, so that the mapped pages do not pile up
-            array = np.array(tensor.numpy())
-            tensor.release()
+        if isinstance(tensor, ir.ExternalTensor):
+            file, place = _data_file(tensor, path), (tensor.offset, tensor.length, tensor.dtype)
+            real = ir.ExternalTensor(file.name, *place, shape=tensor.shape, name=tensor.name, base_dir=file.parent)
+            array = np.array(real.numpy())  # a copy, so that the mapped pages do not pile up
+            real.release()
         else:
             array = tensor.numpy()
         with warnings.catch_warnings(action="ignore"):

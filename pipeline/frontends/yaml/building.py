@@ -1,51 +1,49 @@
-"""Builds the network from a config: binds operands and weights, and infers every shape."""
+"""Builds the network from a config's `ops`: binds operands and weights, and infers every shape."""
 
-import numpy as np
+import functools
+from collections.abc import Sequence
 
+from pipeline.base.dims import SizeError, names, solve
+from pipeline.base.dtypes import DTYPES, FLOATS
+from pipeline.base.errors import InputError, Problem, suggest
 from pipeline.config.blocks import FlatOp
-from pipeline.config.domain import Domain, Misfit, require
 from pipeline.config.fields import parse
 from pipeline.config.load import Config
-from pipeline.config.schema import MAX_RANK, Input
-from pipeline.dims import Dim, names, solve
-from pipeline.dtypes import DTYPES, FLOATS, widened
-from pipeline.errors import InputError, Problem, suggest
-from pipeline.graph.checkpoints import with_timm_names
-from pipeline.graph.choices import Choices
-from pipeline.graph.network import WEIGHT, Network, Node
-from pipeline.graph.weights import Weights, download, open_weights
-from pipeline.graph.wiring import MAX_SUGGESTIONS, Wiring
-from pipeline.ops import OPS
-from pipeline.ops.base import Op
-from pipeline.ops.declaring import custom_ops
-from pipeline.ops.standard import onnx_names, onnx_op
-from pipeline.specs import Spec
+from pipeline.config.schema import MAX_RANK, Choice
+from pipeline.frontends.boundary import check_input, finish
+from pipeline.frontends.custom_ops import custom_ops
+from pipeline.frontends.yaml.checkpoints import with_timm_names
+from pipeline.frontends.yaml.onnx_ops import OnnxEntry, onnx_entry, onnx_names
+from pipeline.frontends.yaml.unused_weights import describe_unused, unused_keys
+from pipeline.frontends.yaml.weights import Weights, download, open_weights
+from pipeline.frontends.yaml.wiring import MAX_SUGGESTIONS, Wiring
+from pipeline.ir import Builder, Domain, Network, Node, ShapeError, Spec, Tensor, WeightFiles, dims_in, require, weight
+from pipeline.ir.op import Op
+from pipeline.ops import built_in_ops
+from pipeline.ops.onnx.base import read_node
+
+_choice = functools.cache(lambda precision, impl: Choice(precision=precision, impl=impl))
 
 
 def build_network(config: Config, problems: list[Problem]) -> Network:
-    """Inside it, every floating tensor is float32. Ops with a mistake, and those after them, are left out."""
-    return _Builder(config, problems).network()
+    """Adds mistakes to `problems`. An op that has one, and the ops after it, are left out."""
+    return _Reader(config, problems).network()
 
 
-def check_input(declared: Input, domain: Domain) -> None:
-    """Raises Misfit."""
-    for axis, size in enumerate(declared.shape):
-        domain.positive(size, f"an axis must be positive, but is {size}", "shape", axis)
-    if (span := declared.range) and (dtype := declared.dtype) not in FLOATS:
-        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        require(
-            low <= np.ceil(span[0]) <= np.floor(span[1]) <= high, f"range {list(span)} does not fit {dtype}", "range"
-        )
-
-
-class _Builder:
+class _Reader:
     def __init__(self, config: Config, problems: list[Problem]) -> None:
         self.config, self.problems = config, problems
         self.domain = Domain(config.profiles)
         self.weights = self._open_weights()
         self.inputs = {name: Spec(declared.dtype, declared.shape) for name, declared in config.inputs.items()}
-        self.tensors: dict[str, Spec] = {}
-        self.custom = custom_ops(config, OPS, problems)
+        reserved = [*(output.name for output, _ in config.outputs), *(name for op in config.ops for name in op.outputs)]
+        self.builder = Builder(self.domain, self.inputs, reserved)
+        self.tensors: dict[str, Tensor] = {}
+        self.read: dict[str, Tensor] = {}
+        """The weights that ops have bound, by name."""
+        self.unlisted: dict[str, str] = {}
+        """By the key that an op's unlisted slot would probably take, the advice to list it."""
+        self.custom = custom_ops(config, problems)
         self.unreadable = config.profiles[0].keys() - solve([spec.shape for spec in self.inputs.values()]).keys()
 
     def _open_weights(self) -> Weights | None:
@@ -60,83 +58,99 @@ class _Builder:
             return None
 
     def network(self) -> Network:
-        for name, spec in self.inputs.items():
+        for name, tensor in self.builder.inputs.items():
             try:
-                self._check_input(name, spec)
-                self.tensors[name] = spec.typed(widened(spec.dtype))
-            except Misfit as misfit:
-                self.problems.append(Problem(self.config.at("inputs", name, *misfit.key), str(misfit)))
+                self._check_readable(names(*tensor.shape), "shape")
+                check_input(self.config.inputs[name], self.domain)
+                self.tensors[name] = tensor
+            except ShapeError as error:
+                self.problems.append(Problem(self.config.at("inputs", name, *error.key), str(error)))
         wiring = Wiring(self.config, self.problems)
-        choices = Choices(self.config, self.problems, {op.name: [op.name] for op in self.config.ops})
-        nodes = []
         for flat, inputs in wiring.ordered():
             try:
-                if node := self._node(flat, inputs, tuple(map(wiring.public, flat.outputs)), choices):
-                    nodes.append(node)
-            except Misfit as misfit:
-                self.problems.append(Problem(flat.at(*misfit.key), str(misfit), flat.name))
-        weights, tf32 = self.weights or Weights(), self.config.settings.builder.tf32
-        return Network(self.config.name, self.domain, self.inputs, self._outputs(), nodes, self.tensors, weights, tf32)
+                self._add(flat, inputs, [wiring.public(name) for name in flat.outputs])
+            except ShapeError as error:
+                self.problems.append(Problem(flat.at(*error.key), str(error), flat.name))
+        self._check_unused()
+        outputs = self._outputs()
+        results = {name: self.tensors[name] for name in outputs}
+        nodes = finish(self.builder, results, lambda *_: self.config.at("outputs"))
+        files = WeightFiles((self.weights.path,) if self.weights and self.weights.path else ())
+        tf32 = self.config.settings.builder.tf32
+        return Network(self.config.name, self.domain, self.inputs, outputs, nodes, files, tf32)
+
+    def _check_unused(self) -> None:
+        if self.problems or self.weights is None:  # an op with a mistake has not bound its weights
+            return
+        if unused := unused_keys(self.weights, self.read, self.config.settings.ignore_weights):
+            hints = [self.unlisted[key] for key in unused if key in self.unlisted]
+            message = describe_unused(self.weights, unused, self.read, hints)
+            self.problems.append(Problem(self.config.at("weights"), message))
 
     def _check_readable(self, dims: set[str], *key: str) -> None:
         if lost := sorted(dims & self.unreadable) if not self.config.broken else []:
             message = f"the dim '{lost[0]}' cannot be read from the inputs' shapes at run time. Some axis of an input"
-            raise Misfit(f"{message} must be a multiple of it, plus or times dims that can be read; or fix it", *key)
-
-    def _check_input(self, name: str, spec: Spec) -> None:
-        self._check_readable(names(*spec.shape), "shape")
-        check_input(self.config.inputs[name], self.domain)
+            message += " must be a multiple of it, plus or times dims that can be read; or fix it"
+            raise ShapeError(message, *key)
 
     def _op(self, flat: FlatOp) -> Op | None:
         name = flat.entry.op
         if name in self.custom and not self.custom[name]:
             return None
-        kind = self.custom.get(name) or OPS.get(name) or onnx_op(name)
+        kind = self.custom.get(name) or built_in_ops().get(name) or onnx_entry(name)
         if kind is None:
-            raise Misfit(f"unknown op '{name}'; {suggest(name, [*onnx_names(name), *self.custom, *OPS])}", "op")
+            known = [*onnx_names(name), *self.custom, *built_in_ops()]
+            raise ShapeError(f"unknown op '{name}'; {suggest(name, known)}", "op")
         attrs = {} if flat.entry.attrs is None else flat.entry.attrs
         return parse(kind, attrs, flat.at("attrs"), self.problems, flat.scope, flat.name)
 
-    def _node(self, flat: FlatOp, inputs: list[str | None], outputs: tuple[str, ...], choices: Choices) -> Node | None:
+    def _add(self, flat: FlatOp, inputs: Sequence[str | None], outputs: Sequence[str]) -> None:
         if (op := self._op(flat)) is None:
-            return None
+            return
         slots = op.input_slots(len(inputs))
         least = sum(slot not in op.optional and slot not in op.weights for slot in slots)
         message = f"{op.op} takes the inputs {', '.join(slots)}, but gets {len(inputs)}"
         require(least <= len(inputs) <= len(slots), message, "inputs")
-        given = dict(zip(slots, inputs, strict=False))
+        given = {slot: self.tensors.get(name or "") for slot, name in zip(slots, inputs, strict=False)}
         bound = given | self._bind_weights(flat, op, set(given))
-        operands = {slot: name for slot, name in bound.items() if name in self.tensors}
-        if len(operands) < len(bound):
-            return None
-        specs = {slot: self.tensors[name] for slot, name in operands.items()}
-        for slot, spec in specs.items():
-            message = f"{op.op} takes floating tensors, but {slot} is {spec.dtype}"
-            require(spec.floating or op.any_dtype, message, "inputs" if slot in given else "weights")
-        self._check_readable(_dims_in(tuple(vars(op).values())), "attrs")
-        try:
-            results = op.results(specs, self.domain, len(outputs))
-        except ValueError as error:
-            raise Misfit(str(error), "attrs") from None
-        except OverflowError:
-            raise Misfit("a size does not fit in 64 bits", "attrs") from None
+        operands = {slot: tensor for slot, tensor in bound.items() if tensor}
+        if len(operands) < len(bound) or any(name in self.tensors for name in outputs):  # both are already reported
+            return
+        for slot, tensor in operands.items():
+            message = f"{op.op} takes floating tensors, but {slot} is {tensor.spec.dtype}"
+            require(tensor.spec.floating or op.any_dtype, message, "inputs" if slot in given else "weights")
+        self._check_readable(dims_in(vars(op).values()), "attrs")
+        asked = _choice(flat.entry.precision, flat.entry.impl), flat.inherited
+        results = self._results(Node(flat.name, op, operands, (), flat.at, (flat.name,), asked=asked), len(outputs))
         message = f"{op.op} has {len(results)} results here, but {len(outputs)} are named; list them under `outputs`"
         require(len(results) == len(outputs), message, "outputs")
-        require(all(spec.rank <= MAX_RANK for spec in results), f"a tensor has at most {MAX_RANK} axes", "attrs")
-        precision, impl, pinned = choices.of(flat.name, flat.entry, flat.inherited)
-        precision = op.precision_for(specs, precision, pinned=flat.entry.precision is not None)
-        if any(name in self.tensors for name in outputs):  # already reported, and the first definition stands
-            return None
-        self.tensors |= zip(outputs, results, strict=True)
-        return Node(flat.name, op, operands, outputs, precision, impl, flat.where, pinned, covers=(flat.name,))
+        for result in results:
+            require(result.spec.rank <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes", "attrs")
+        for name, result in zip(outputs, results, strict=True):
+            self.tensors[name] = result
+            result.name = result.name if isinstance(op, OnnxEntry) else name  # an ONNX op may give back its operand
 
-    def _bind_weights(self, flat: FlatOp, op: Op, given: set[str]) -> dict[str, str | None]:
-        """Without a `weights` key, slot s of the op n is the weight `n.s`. None marks a mistake already recorded."""
+    def _results(self, node: Node, count: int) -> Sequence[Tensor]:
+        try:
+            if not isinstance(node.op, OnnxEntry):
+                return self.builder.add(node, count)
+            results = read_node(self.builder, node.op.node(node), count=count)
+        except SizeError as error:
+            raise ShapeError(str(error), "attrs") from None
+        except OverflowError:
+            raise ShapeError("a size does not fit in 64 bits", "attrs") from None
+        for result in results:
+            for size in result.shape:
+                self.domain.positive(size, f"{node.op.op}'s result is empty: {result.spec}", "op")
+        return results
+
+    def _bind_weights(self, flat: FlatOp, op: Op, given: set[str]) -> dict[str, Tensor | None]:
+        """Fills the op's weight slots, by default slot s of the op n with `n.s`. None marks a recorded mistake."""
         listed = flat.entry.weights
         for slot in listed or ():
             require(slot in op.weights, f"{op.op} has no weight '{slot}'; {suggest(slot, op.weights)}", "weights", slot)
             require(slot not in given, f"{slot} is given both as an input and as a weight", "weights", slot)
-        bound: dict[str, str | None] = {}
+        bound: dict[str, Tensor | None] = {}
         for slot in [slot for slot in op.weights if slot not in given]:
             name = f"{flat.name}.{slot}" if listed is None else listed.get(slot)
             if self.weights is None:
@@ -145,22 +159,23 @@ class _Builder:
                 spec = self.weights.specs[name]
                 message = f"the weight '{name}' is {spec.dtype} {spec}, which is empty or of an unsupported type"
                 require(spec.dtype in DTYPES and all(spec.shape), message, "weights", slot)
-                bound[slot] = tensor = f"{WEIGHT}{name}:{spec.dtype}"
-                self.tensors[tensor] = spec
+                bound[slot] = self.read.setdefault(name, weight(name, spec, functools.partial(self.weights.read, name)))
             elif slot not in op.optional or slot in (listed or ()):
-                self.problems.append(
-                    Problem(flat.at("weights", slot), self._missing(op, slot, name, bool(listed)), flat.name)
-                )
+                message = self._missing(op, slot, name, bool(listed))
+                self.problems.append(Problem(flat.at("weights", slot), message, flat.name))
                 bound[slot] = None
+            elif listed is not None:
+                for stem in {flat.name, *(key.rpartition(".")[0] for key in listed.values())}:
+                    key = f"{stem}.{slot}"
+                    self.unlisted[key] = f"Op {flat.name} lists its weights, so add `{slot}: {key}` to them."
         return bound
 
     def _missing(self, op: Op, slot: str, name: str | None, listed: bool) -> str:
         assert self.weights
         if name is None or self.weights.path is None or (slot in op.inputs and not listed):
             source = "as an input, or as a weight" if slot in op.inputs else "as a weight"
-            return f"{op.op} needs {slot} {source}" + (
-                "" if self.weights.path else "; the config has no `weights` file"
-            )
+            no_file = "" if self.weights.path else "; the config has no `weights` file"
+            return f"{op.op} needs {slot} {source}{no_file}"
         hint = f"; {suggest(name, self.weights.specs)}" if len(self.problems) < MAX_SUGGESTIONS else ""
         return f"{self.weights.path.name} has no weight '{name}'{hint}"
 
@@ -168,16 +183,11 @@ class _Builder:
         default = next((spec.dtype for spec in self.inputs.values() if spec.floating), "float32")
         outputs = {}
         for output, where in self.config.outputs:
-            if spec := self.tensors.get(output.name):
+            if tensor := self.tensors.get(output.name):
+                spec = tensor.spec
                 dtype = output.dtype or (default if spec.floating else spec.dtype)
                 if dtype != spec.dtype and not (spec.floating and dtype in FLOATS):
                     kind = "floating" if spec.floating else spec.dtype
                     self.problems.append(Problem(where, f"'{output.name}' is {kind}, so it cannot be {dtype}"))
                 outputs[output.name] = spec.typed(dtype)
         return outputs
-
-
-def _dims_in(value: object) -> set[str]:
-    if isinstance(value, tuple | list):
-        return set().union(*map(_dims_in, value))
-    return names(value) if isinstance(value, Dim) else set()

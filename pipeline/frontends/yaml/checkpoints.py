@@ -1,4 +1,4 @@
-"""Swin checkpoints as transformers and torchvision name them, under timm's names too, which the configs use."""
+"""Gives the weights of a Swin checkpoint from transformers or torchvision timm's names, which the configs use."""
 
 import re
 from collections import defaultdict
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.graph.weights import Weights
+from pipeline.frontends.yaml.weights import Weights
 
 _TABLE = "attn.relative_position_bias_table"
 # Each pattern matches the start of a name. transformers has two spellings: that of its files, and that of its modules.
@@ -41,7 +41,7 @@ def _renamed(name: str, table: dict[str, str]) -> str:
 
 
 def timm_name(name: str) -> tuple[str, int | None]:
-    """Also, for one of the three parts of `qkv`, which it is."""
+    """Returns timm's name for a weight and, if the weight is one of the three parts of `qkv`, that part's index."""
     name = name.removeprefix("swin.")
     if match := re.fullmatch(r"encoder\.layers\.(\d+)\.downsample\.(.+)", name):  # timm starts the next stage with it
         return f"layers.{int(match[1]) + 1}.downsample.{match[2]}", None
@@ -60,7 +60,7 @@ def timm_name(name: str) -> tuple[str, int | None]:
 
 
 def with_timm_names(weights: Weights) -> Weights:
-    """Any other file stays as it is. The file's own names still work."""
+    """Adds timm's names to a Swin checkpoint as aliases of its own. Any other file is returned as it is."""
     if not any(map(_MARKS.fullmatch, weights.specs)):
         return weights
     found: dict[str, dict[int | None, str]] = defaultdict(dict)
@@ -75,13 +75,11 @@ def with_timm_names(weights: Weights) -> Weights:
         if names.keys() == {None}:
             specs[alias], parts[alias] = first, [names[None]]
         elif names.keys() == {0, 1, 2} and first.rank:
-            specs[alias], parts[alias] = (
-                first.shaped(3 * first.shape[0], *first.shape[1:]),
-                [names[n] for n in range(3)],
-            )
+            specs[alias] = first.shaped(3 * first.shape[0], *first.shape[1:])
+            parts[alias] = [names[n] for n in range(3)]
 
     def stored(name: str) -> np.ndarray:
         arrays = [weights.stored(part) for part in parts.get(name, [name])]
         return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
-    return replace(weights, specs=specs, stored=stored)
+    return replace(weights, specs=specs, stored=stored, aliases=parts)

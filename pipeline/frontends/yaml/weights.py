@@ -1,6 +1,5 @@
-"""Weights from `.safetensors`, `.npz` or `hf://`. Each is read when it is needed."""
+"""Opens weights in a `.safetensors` or `.npz` file, or at an `hf://` address. Each is read when it is needed."""
 
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pipeline.arrays import NpzFile
-from pipeline.dtypes import numpy_dtype
-from pipeline.errors import InputError, MachineError
-from pipeline.files import digest, file_digest
-from pipeline.specs import Spec
+from pipeline.base.arrays import NpzFile
+from pipeline.base.dtypes import numpy_dtype
+from pipeline.base.errors import InputError, MachineError
+from pipeline.base.files import refuse_pickle
+from pipeline.ir import Spec
 
 _SAFETENSORS_TYPES = {"I8": "int8", "I32": "int32", "I64": "int64", "U8": "uint8", "BOOL": "bool"}
 _SAFETENSORS_TYPES |= dict.fromkeys(["F64", "F32", "F16", "BF16"], "float32")
@@ -25,19 +24,16 @@ class Weights:
     specs: dict[str, Spec] = field(default_factory=dict)
     """Every floating weight counts as float32."""
     stored: Callable[[str], np.ndarray] = np.asarray
-    other_files: tuple[Path, ...] = ()
+    aliases: dict[str, list[str]] = field(default_factory=dict)
+    """For each name that is not in the file, the file's keys that it stands for."""
 
-    @functools.cached_property
-    def digest(self) -> str | None:
-        return digest([file_digest(file) for file in (self.path, *self.other_files)]) if self.path else None
+    @property
+    def keys(self) -> list[str]:
+        """The names as the file has them."""
+        return [name for name in self.specs if name not in self.aliases]
 
     def read(self, name: str) -> np.ndarray:
         return self.stored(name).astype(self.specs[name].dtype, copy=False)
-
-
-def refuse_pickle(path: Path, remedy: str) -> None:
-    if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt", ".pkl"):
-        raise InputError(f"{path} is a pickle, which can run code when it is opened. {remedy}")
 
 
 def open_weights(path: Path) -> Weights:
@@ -70,7 +66,7 @@ def _widened(dtype: np.dtype) -> str:
 
 
 def download(address: str) -> Path:
-    """The file that `hf://owner/model[@revision][/file]` names. Once it is in the hub's cache, no network is used."""
+    """Returns the file that `hf://owner/model[@revision][/file]` names. A cached one needs no network."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 

@@ -3,9 +3,9 @@
 import heapq
 from collections import defaultdict
 
+from pipeline.base.errors import Problem, Where, suggest
 from pipeline.config.blocks import FlatOp
 from pipeline.config.load import Config
-from pipeline.errors import Problem, Where, suggest
 
 MAX_SUGGESTIONS = 30
 
@@ -34,7 +34,7 @@ class Wiring:
         return True
 
     def _resolve(self, name: str, where: Where) -> str | None:
-        """The tensor that `name` stands for, or None once the mistake is recorded."""
+        """Returns the tensor that `name` stands for. If there is none, it records the mistake and returns None."""
         chain: dict[str, None] = {}
         while name in self.config.aliases and name not in self._resolved and name not in chain:
             chain[name] = None
@@ -61,11 +61,11 @@ class Wiring:
                 self._public[tensor] = output.name
 
     def public(self, tensor: str) -> str:
-        """A tensor goes by the name that `outputs` uses for it."""
+        """Returns the name that `outputs` uses for a tensor, or its own name if it is not an output."""
         return self._public.get(tensor, tensor)
 
     def ordered(self) -> list[tuple[FlatOp, list[str | None]]]:
-        """Each op with its input tensors. As far as the data allows, the order is the config's."""
+        """Returns each op with its input tensors. As far as the data allows, the order is the config's."""
         ops = self.config.ops
         inputs = [[self._resolve(name, op.at("inputs", i)) for i, name in enumerate(op.inputs)] for op in ops]
         waits = [{self.makers[name] for name in names if name in self.makers} for names in inputs]

@@ -1,4 +1,5 @@
-// Warp-level tensor-core products and asynchronous copies, for every architecture.
+// Warp-level tensor-core instructions (mma.sync, ldmatrix) and cp.async. They run on sm_80 and later, and have
+// fallbacks for sm_75.
 //
 // In a fragment, lane l holds rows l / 4 and l / 4 + 8, at columns 2 * (l % 4) and the next.
 #pragma once
@@ -29,9 +30,9 @@ __device__ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t
 #undef PIPELINE_MMA
 }
 
-// Four 8 x 8 matrices from shared memory. Lane l points at row l % 8 of matrix l / 8.
+// Loads four 8 x 8 matrices from shared memory. Lane l points at row l % 8 of matrix l / 8.
 template <bool kTransposed = false>
-__device__ void load_matrices(uint32_t (&to)[4], const void* row) {
+__device__ void ldmatrix(uint32_t (&to)[4], const void* row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

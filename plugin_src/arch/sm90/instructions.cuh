@@ -1,4 +1,4 @@
-// Hopper's tensor maps and warpgroup products, over CUTLASS's primitives.
+// Hopper's TMA, wgmma and barriers, over CUTLASS's primitives, and the quantising epilogue that its kernels share.
 //
 // A tile in shared memory is K-major, with rows of 32, 64 or 128 bytes in the swizzle of that width.
 #pragma once
@@ -12,7 +12,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm90.hpp>
 
-#include "common/mma.cuh"
+#include "arch/sm80/mma.cuh"
 
 namespace pipeline {
 
@@ -21,8 +21,8 @@ constexpr int kHopperShared = 227 << 10;
 
 inline bool on_hopper() { return compute_major() == 9; }
 
-// A stack of row-major matrices, moved in boxes of `box_rows` rows by `box_bytes` bytes. Outside it, loads give zeros
-// and stores do nothing.
+// Describes to TMA a stack of row-major matrices, moved in boxes of `box_rows` rows by `box_bytes` bytes. Outside it,
+// loads give zeros and stores do nothing.
 template <class T>
 CUtensorMap tensor_map(const T* data, int64_t matrices, int64_t rows, int64_t columns, int64_t row_stride, int box_rows,
                        int box_bytes) {
@@ -47,39 +47,29 @@ CUtensorMap tensor_map(const T* data, int64_t matrices, int64_t rows, int64_t co
   return map;
 }
 
-__device__ inline void load_box(const CUtensorMap& map, Barrier& done, void* to, int column, int row, int matrix = 0) {
+__device__ inline void tma_load(const CUtensorMap& map, Barrier& done, void* to, int column, int row, int matrix = 0) {
   cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&done),
                                uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), to, column, row, matrix);
 }
 
-__device__ inline void store_box(const CUtensorMap& map, const void* from, int column, int row, int matrix = 0) {
+__device__ inline void tma_store(const CUtensorMap& map, const void* from, int column, int row, int matrix = 0) {
   cute::SM90_TMA_STORE_3D::copy(&map, from, column, row, matrix);
 }
 
-// Stores 16 bytes in another block of the cluster, and counts them on its barrier. Both are given as this block's own.
-template <class T>
-__device__ void send(T* to, Barrier& done, int block, const Vec<T, 4>& values) {
-  const uint4 words = reinterpret_cast<const uint4&>(values);
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-                   cute::set_block_rank(shared_address(to), block)),
-               "r"(cute::set_block_rank(shared_address(&done), block)), "r"(words.x), "r"(words.y), "r"(words.z),
-               "r"(words.w)
-               : "memory");
-}
-
-// The widest swizzle that divides a row of `bytes`.
+// Returns the widest swizzle that divides a row of `bytes`.
 __host__ __device__ constexpr int swizzle_width(int bytes) {
   return bytes % 128 == 0 ? 128 : bytes % 64 == 0 ? 64 : 32;
 }
 
-// Where a byte of a row lies in a tile that is stored as boxes of kRows rows by kWidth bytes, one after another.
+// Returns where a byte of a row lies in a tile that is stored as boxes of kRows rows by kWidth bytes, one after
+// another.
 template <int kWidth, int kRows>
 __device__ int swizzled(int row, int byte) {
   const int flip = (row * kWidth >> 7) % (kWidth / 16) << 4;
   return byte / kWidth * (kRows * kWidth) + row * kWidth + (byte % kWidth ^ flip);
 }
 
-// Adding n to a descriptor moves it 16 n bytes on.
+// Returns a tile's wgmma descriptor. Adding n to it moves it 16 n bytes on.
 template <int kWidth = 128>
 __device__ uint64_t tile_descriptor(const void* tile) {
   constexpr uint64_t layout = kWidth == 128 ? 1 : kWidth == 64 ? 2 : 3;
@@ -96,16 +86,16 @@ using CutlassType =
 template <class T, int N>
 struct Wgmma {
   static constexpr bool kIntegers = std::is_same_v<T, int8_t>;
-  using Sum = std::conditional_t<kIntegers, uint32_t, float>;
+  using Accumulator = std::conditional_t<kIntegers, uint32_t, float>;
   using Element = CutlassType<T>;
   using Shape = cute::Shape<cute::_64, cute::Int<N>, cute::Int<32 / sizeof(T)>>;
 
-  __device__ static void run(Sum (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
+  __device__ static void run(Accumulator (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
     using Op = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, std::conditional_t<kIntegers, int, float>,
                                                          Shape>());
     call<Op>(std::make_index_sequence<N / 2>{}, d, accumulate, a, b);
   }
-  __device__ static void run(Sum (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+  __device__ static void run(Accumulator (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
     using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, std::conditional_t<kIntegers, int, float>,
                                                          Shape>());
     call<Op>(std::make_index_sequence<N / 2>{}, d, accumulate, a[0], a[1], a[2], a[3], b);
@@ -113,24 +103,28 @@ struct Wgmma {
 
  private:
   template <class Op, size_t... I, class... Operands>
-  __device__ static void call(std::index_sequence<I...>, Sum (&d)[N / 2], bool accumulate,
+  __device__ static void call(std::index_sequence<I...>, Accumulator (&d)[N / 2], bool accumulate,
                               const Operands&... operands) {
     Op::fma(operands..., d[I]..., accumulate ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero);
   }
 };
 
-__device__ inline float as_float(float sum) { return sum; }
-__device__ inline float as_float(uint32_t sum) { return int(sum); }
+__device__ inline float as_float(float acc) { return acc; }
+__device__ inline float as_float(uint32_t acc) { return int(acc); }
 
 // GELU of two values that are about to be quantised, so its tanh form in half precision is more than enough.
+// Values beyond fp16's range saturate, so that a negative one gives 0. HalfScale reports a positive one.
 __device__ inline __half2 coarse_gelu(float low, float high) {
-  const __half2 x = __floats2half2_rn(low, high), half = __hmul2(x, __float2half2_rn(0.5f));
+  __half2 x;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(reinterpret_cast<uint32_t&>(x)) : "f"(high), "f"(low));
+  const __half2 half = __hmul2(x, __float2half2_rn(0.5f));
   __half2 t = __hmul2(x, __hfma2(__hmul2(x, x), __float2half2_rn(0.0347f), __float2half2_rn(0.8002f)));
   asm("tanh.approx.f16x2 %0, %0;" : "+r"(reinterpret_cast<uint32_t&>(t)));
   return __hfma2(half, t, half);
 }
 
-// RowScale for a row of fp16 pairs that four lanes hold, at half the cost.
+// RowScale for a row of fp16 pairs that four lanes hold, at half the cost. A row that reaches fp16's largest value has
+// overflowed, and its scale is infinite.
 template <class Q>
 struct HalfScale {
   static constexpr bool kIntegers = std::is_same_v<Q, int8_t>;
@@ -140,7 +134,7 @@ struct HalfScale {
   __device__ float finish() {
     add(__shfl_xor_sync(~0u, top, 1)), add(__shfl_xor_sync(~0u, top, 2)), add(__lowhigh2highlow(top));
     inverse = __float2half2_rn(__fdividef(kIntegers ? 127.f : 448.f, __low2float(top)));
-    return __fdividef(1.f, __low2float(inverse));
+    return __low2float(top) >= 65504.f ? INFINITY : __fdividef(1.f, __low2float(inverse));
   }
   __device__ uint32_t quantize(__half2 first, __half2 second) const {
     const auto bits = [&](__half2 pair) -> uint32_t {
@@ -152,13 +146,13 @@ struct HalfScale {
   }
 };
 
-// Keeps the compiler from moving uses of registers across a wait for the products that write them.
+// Keeps the compiler from moving uses of registers across a wait for the wgmmas that write them.
 template <class Register, int N>
-__device__ void pin(Register (&registers)[N]) {
+__device__ void fence_registers(Register (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if constexpr (std::is_array_v<Register>) {
-      pin(registers[i]);
+      fence_registers(registers[i]);
     } else {
       cute::warpgroup_fence_operand(registers[i]);
     }
@@ -173,10 +167,10 @@ __device__ inline void signal_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// The warpgroup's index, in a form that the compiler knows to be uniform.
+// Returns the warpgroup's index, in a form that the compiler knows to be uniform.
 __device__ inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
-// A position in a ring of kStages buffers.
+// The stage and phase of a pipeline with a ring of kStages buffers.
 template <int kStages>
 struct Ring {
   int stage = 0, phase = 0;

@@ -1,5 +1,6 @@
-// Joins kParts tensors of bytes, [outer, width], into rows [outer, sum of widths], in one launch.
-#include "common/copy.cuh"
+// Joins kParts tensors of bytes, [outer, width], into rows [outer, sum of widths], in one launch. A block writes a
+// contiguous piece of the result, and the kernel is bound by memory.
+#include "layout/copy.cuh"
 
 struct Parts {
   uint8_t* out;
@@ -38,7 +39,7 @@ struct Parts {
 };
 
 void launch(const Call& call) {
-  const Tensor& out = call.outputs[0];
+  const Tensor& out = call.out;
   Parts all{out.as<uint8_t>(), out.bytes(), out.count(call.attrs.axis) * out.element_size()};
   uintptr_t bits = uintptr_t(out.data);
   int64_t start = 0;

@@ -1,47 +1,48 @@
-// out = activation(x * weight^T + bias) + residual. Inputs: x [..., K], residual, weight [N, K], bias, in 8 bits the
-// weight's scales, and then the weight and bias of a LayerNorm that comes first if kChannels is not 0.
+// out = activation(x * weight^T + bias) + residual, for x [..., K] and weight [N, K], which has scales in 8 bits. If
+// kChannels is not 0, a LayerNorm of x comes first. gemm/dispatch.cuh chooses the kernel.
 //
 // Rows that are normalised or quantised go through the workspace, unless they are few. The LayerNorm quantises as it
 // writes.
-#include "common/gemm.cuh"
+#include "gemm/dispatch.cuh"
 
 template <class E = Q>
 struct Plan {
   const Call& call;
+  GemmTactic tactic;
   Workspace workspace;
-  Product<E, T, kGelu * kWithGelu | kResidual * kWithResidual> p;
+  GemmProblem<E, T, (kGelu ? kWithGelu : 0) | (kResidual ? kWithResidual : 0) | (kChannels ? kNormalizedIn : 0)> p;
   void* scratch;
 
-  explicit Plan(const Call& call) : call(call), workspace(call.workspace) {
-    const Tensor *in = call.inputs, &out = call.outputs[0];
-    p = {in[0].as<E>(), in[2].as<E>(), out.as<T>(),   out.rows(), out.dim(-1),
-         in[2].dim(1),  in[3].as<T>(), in[1].as<T>(), true};
+  Plan(const Call& call, GemmTactic tactic) : call(call), tactic(tactic), workspace(call.workspace) {
+    p = {call.x.as<E>(),    call.weight.as<E>(),   call.out.as<T>(),
+         call.out.rows(),   call.out.dim(-1),      call.weight.dim(1),
+         call.bias.as<T>(), call.residual.as<T>(), true};
     if (sizeof(E) == 1 || kChannels) p.a = workspace.take<E>(p.m * p.k);
-    if (sizeof(E) == 1) p.a_scales = workspace.take<float>(p.m), p.b_scales = in[4].as<float>();
-    scratch = workspace.take<char>(gemm_workspace(p, call.tactic));
+    if (sizeof(E) == 1) p.a_scales = workspace.take<float>(p.m), p.b_scales = call.scales.as<float>();
+    scratch = workspace.take<char>(gemm_workspace(p, tactic));
   }
 
   template <class Source>
   void multiply(const Source& source, int64_t depth) const {
-    prepare_and_gemm(source, depth, p, call.tactic, call.created<Blas>(), scratch, call.stream, kTf32);
+    prepare_and_gemm(source, depth, p, tactic, call.created<Blas>(), scratch, call.stream, kTf32);
   }
 
-  void run() const {
-    const Tensor* in = call.inputs;
-    if constexpr (sizeof(E) && kChannels) {
-      using Norm = LayerNorm<T, kChannels, kMerge>;
-      multiply(Norm{in[0].as<T>(), in[5].as<T>(), in[6].as<T>(), p.m, call.attrs.epsilon, {call.attrs.width / 2}},
-               kChannels);
+  // This is a template because `Call` has the norm's operands only if kChannels is not 0.
+  template <class Operands>
+  void run(const Operands& operands) const {
+    if constexpr (kChannels > 0) {
+      const Tensor &weight = operands.norm_weight, &bias = operands.norm_bias;
+      LayerNorm<T, kChannels, kMerge> norm{call.x.as<T>(), weight.as<T>(), bias.as<T>(), p.m, call.attrs.epsilon};
+      norm.grid = {call.attrs.width / 2};
+      multiply(norm, kChannels);
     } else {
-      multiply(in[0].as<T>(), in[0].dim(-1));
+      multiply(call.x.as<T>(), call.x.dim(-1));
     }
   }
 };
 
-std::shared_ptr<void> create() { return std::make_shared<Blas>(); }
+auto tactics(const Call& call) { return gemm_tactics(Plan<>(call, {}).p); }
 
-int tactics(const Call& call) { return 1 + hopper_tiles(Plan<>(call).p); }
+size_t workspace_size(const Call& call) { return Plan<>(call, selected_tactic(call)).workspace.used; }
 
-size_t workspace_size(const Call& call) { return Plan<>(call).workspace.used; }
-
-void launch(const Call& call) { Plan<>(call).run(); }
+void launch(const Call& call) { Plan<>(call, selected_tactic(call)).run(call); }

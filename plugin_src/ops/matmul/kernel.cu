@@ -1,10 +1,11 @@
-// out = alpha * op(x) * op(y), with NumPy's broadcasting of the leading axes. Inputs: x, y, and y's scales if it is a
-// weight that was quantised at build time.
+// out = alpha * op(x) * op(y), with NumPy's broadcasting of the leading axes. y has scales if it is a weight that was
+// quantised at build time.
 //
-// Floating products go to cuBLASLt. In 8 bits, each operand is first made K-major and quantised, unless it is already.
-#include "common/copy.cuh"
-#include "common/gemm.cuh"
-#include "common/quantize.cuh"
+// Floating-point GEMMs go to cuBLASLt. In 8 bits, each operand is first made K-major and quantised, unless it is
+// already, and gemm/dispatch.cuh chooses the kernel.
+#include "gemm/dispatch.cuh"
+#include "gemm/quantize.cuh"
+#include "layout/copy.cuh"
 
 // An operand as a stack of matrices that is either one matrix or one for each of the result's.
 template <class In>
@@ -52,49 +53,54 @@ template <class E = Q>
 struct Plan {
   const Call& call;
   const Tensor& out;
+  GemmTactic tactic;
   Workspace workspace;
   Stack<X> x;
   Stack<Y> y;
-  Product<E, Out, kPlain, T> p{};
+  GemmProblem<E, Out, kPlain, T> p{};
   void* scratch;
 
-  explicit Plan(const Call& call)
+  Plan(const Call& call, GemmTactic tactic)
       : call(call),
-        out(call.outputs[0]),
+        out(call.out),
+        tactic(tactic),
         workspace(call.workspace),
-        x(call.inputs[0], call.attrs.transpose_x, out, workspace),
-        y(call.inputs[1], !call.attrs.transpose_y, out, workspace) {
+        x(call.x, call.attrs.transpose_x, out, workspace),
+        y(call.y, !call.attrs.transpose_y, out, workspace) {
     p.out = out.as<Out>(), p.alpha = call.attrs.alpha;
     p.m = out.dim(-2), p.n = out.dim(-1), p.k = sizeof(E) == 1 ? round_up(x.k, 16) : x.k;
     p.matrices = out.count(0, out.rank - 2), p.stacked_a = x.matrices > 1, p.stacked_b = y.matrices > 1;
     if (!p.stacked_b && (sizeof(E) == 1 || !x.transposed)) p.m *= p.matrices, p.matrices = 1, p.stacked_a = false;
-    scratch = workspace.take<char>(sizeof(E) == 1 ? gemm_workspace(p, call.tactic) : Blas::kWorkspace);
+    scratch = workspace.take<char>(sizeof(E) == 1 ? gemm_workspace(p, tactic) : Blas::kWorkspace);
   }
 
   void run() {
     const Attrs& a = call.attrs;
     if constexpr (sizeof(E) == 1) {
       p.a = x.quantize(out, x.rows, a.scale_x, call.stream), p.a_scales = a.scale_x ? nullptr : x.scales;
-      if (call.inputs[2]) {
-        p.b = call.inputs[1].as<E>(), p.b_scales = call.inputs[2].as<float>(), p.constant_b = true;
+      if (call.y_scales) {
+        p.b = call.y.as<E>(), p.b_scales = call.y_scales.as<float>(), p.constant_b = true;
       } else {
         p.b = y.quantize(out, p.b_rows(), a.scale_y, call.stream), p.b_scales = a.scale_y ? nullptr : y.scales;
       }
-      gemm(p, call.tactic, call.created<Blas>(), scratch, call.stream);
+      gemm(p, tactic, call.created<Blas>(), scratch, call.stream);
     } else {
-      BlasProduct<E> product{
+      BlasGemm<E> problem{
           x.expand(out, call.stream), y.expand(out, call.stream), p.out, p.m, p.n, p.k, x.transposed, !y.transposed};
-      product.alpha = p.alpha, product.matrices = p.matrices, product.candidate = call.tactic;
-      product.a_stride = p.stacked_a * p.m * p.k, product.b_stride = p.stacked_b * p.n * p.k;
-      call.created<Blas>().run(product, kTf32, scratch, call.stream);
+      problem.alpha = p.alpha, problem.matrices = p.matrices, problem.candidate = tactic.candidate;
+      problem.a_stride = p.stacked_a * p.m * p.k, problem.b_stride = p.stacked_b * p.n * p.k;
+      call.created<Blas>().run(problem, kTf32, scratch, call.stream);
     }
   }
 };
 
-std::shared_ptr<void> create() { return std::make_shared<Blas>(); }
+std::vector<GemmTactic> tactics(const Call& call) {
+  if (sizeof(Q) == 1) return gemm_tactics(Plan<>(call, {}).p);
+  std::vector<GemmTactic> all;
+  for (int candidate = 1; candidate < Blas::kCandidates; ++candidate) all.push_back({/*cublaslt=*/true, candidate});
+  return all;
+}
 
-int tactics(const Call& call) { return sizeof(Q) == 1 ? 1 + hopper_tiles(Plan<>(call).p) : Blas::kCandidates - 1; }
+size_t workspace_size(const Call& call) { return Plan<>(call, selected_tactic(call)).workspace.used; }
 
-size_t workspace_size(const Call& call) { return Plan<>(call).workspace.used; }
-
-void launch(const Call& call) { Plan<>(call).run(); }
+void launch(const Call& call) { Plan<>(call, selected_tactic(call)).run(); }

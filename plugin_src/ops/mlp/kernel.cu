@@ -1,10 +1,11 @@
-// out = x + fc2(gelu(fc1(LayerNorm(x)))), for rows of kChannels with kHidden in between. See common/half_block.cuh.
+// out = x + fc2(gelu(fc1(LayerNorm(x)))), for rows of kChannels with kHidden in between. It runs the fused kernel in
+// transformer/sm90_mlp.cuh, or two GEMMs.
 //
-// Op by op in 8 bits on Hopper, each launch quantises what it writes: the norm by row, and fc1 by blocks of a row.
-// With cuBLASLt the hidden rows are quantised in a pass of their own.
-#include "common/half_block.cuh"
+// Unfused in 8 bits on Hopper, each launch quantises what it writes: the norm by row, and fc1 by blocks of a row. With
+// cuBLASLt the hidden rows are quantised in a pass of their own.
+#include "transformer/half_block.cuh"
 #if PIPELINE_HOPPER
-#include "on_chip.cuh"
+#include "transformer/sm90_mlp.cuh"
 #endif
 
 template <class E = Q>
@@ -17,19 +18,21 @@ struct Plan : HalfBlock<Q> {
 
   template <int kFeatures, class Out>
   auto fc1(Out* to) const {
-    auto product = layer<kWithGelu | kFeatures>(0, normed, row_scales, to, kHidden, kChannels);
-    product.out_scales = hidden_scales;
-    return product;
+    auto p = problem<kWithGelu | kNormalizedIn | kFeatures>(first_layer, normed, row_scales, to, kHidden, kChannels);
+    p.out_scales = hidden_scales;
+    return p;
   }
   template <int kFeatures>
   auto fc2(const T* residual, T* to) const {
-    return layer<kWithResidual | kFeatures>(1, hidden, hidden_scales, to, kChannels, kHidden, residual);
+    return problem<kWithResidual | kFeatures>(second_layer, hidden, hidden_scales, to, kChannels, kHidden, residual);
   }
 
-  explicit Plan(const Call& call) : HalfBlock(call, call.inputs[0].rows() >= kChannels * kChannels / 10) {
+  Plan(const Call& call, HalfBlockTactic tactic)
+      : HalfBlock(call, tactic, call.x.rows() >= kChannels * kChannels / 10) {
     normed = reinterpret_cast<E*>(spare = workspace.take<T>(rows * kChannels));
-    if (whole) return;
-    blocks = kScaled && hopper_tiles(fc2<kPlain>(x, out), tactic);
+    if (runs_fused) return;
+    blocks = kScaled && uses_sm90(fc1<kBlockScaledOut>(hidden), tactic.first) &&
+             uses_sm90(fc2<kBlockScaledIn>(x, out), tactic.second);
     hidden = workspace.take<E>(rows * kHidden);
     if (kScaled)
       row_scales = workspace.take<float>(rows),
@@ -37,41 +40,40 @@ struct Plan : HalfBlock<Q> {
     if (blocks) return;
     wide = workspace.take<T>(kScaled * rows * kHidden);
     scratch = workspace.take<char>(
-        std::max(gemm_workspace(fc1<kPlain>(out), tactic), gemm_workspace(fc2<kPlain>(x, out), tactic)));
+        std::max(gemm_workspace(fc1<kPlain>(out), tactic.first), gemm_workspace(fc2<kPlain>(x, out), tactic.second)));
   }
 
   void run() const {
 #if PIPELINE_HOPPER
-    if constexpr (kOnChip && sizeof(E)) {
-      if (whole) return run_on_chip<on_chip::Mlp<T, E, kChannels, kHidden>>(spare, ceil_div(rows, 64), rows);
+    if constexpr (kFused && sizeof(E)) {
+      if (runs_fused) return run_fused<fused::Mlp<T, E, kChannels, kHidden>>(spare, ceil_div(rows, 64), rows);
     }
 #endif
     const Blas& blas = call.created<Blas>();
     if constexpr (sizeof(E) > 1) {
-      multiply(hidden, fc2<kPlain>(x, out), multiply(norm(), fc1<kPlain>(hidden), 4, scratch), scratch);
+      multiply(norm(), fc1<kPlain>(hidden), tactic.first, scratch);
+      multiply(hidden, fc2<kPlain>(x, out), tactic.second, scratch);
     } else if (blocks) {
-      const int next = multiply(norm(), fc1<kBlocksOut>(hidden), 4, scratch);
+      multiply(norm(), fc1<kBlockScaledOut>(hidden), tactic.first, scratch);
       with_aligned(spare, [&](const T* from, T* to) {
-        const auto second = fc2<kBlocksIn>(from, to);
-        gemm(second, tactic_of(second, next), blas, scratch, call.stream);
+        gemm(fc2<kBlockScaledIn>(from, to), tactic.second, blas, scratch, call.stream);
       });
     } else {
       norm().run(normed, row_scales, call.stream);
-      gemm_with_blas(fc1<kPlain>(wide), tactic, blas, scratch, call.stream);
+      gemm_with_blas(fc1<kPlain>(wide), tactic.first, blas, scratch, call.stream);
       quantize_rows(Unquantized<T>{wide, 1, rows, kHidden}, hidden, hidden_scales, rows, kHidden, call.stream);
-      gemm_with_blas(fc2<kPlain>(x, out), tactic, blas, scratch, call.stream);
+      gemm_with_blas(fc2<kPlain>(x, out), tactic.second, blas, scratch, call.stream);
     }
   }
 };
 
-int tactics(const Call& call) {
-  const Plan<> plan(call);
+auto tactics(const Call& call) {
+  const Plan<> plan(call, {});
   constexpr bool kScaled = sizeof(Q) == 1;
-  const int tiles = hopper_tiles(plan.fc1<kScaled ? kBlocksOut : kPlain>(plan.hidden)) +
-                    hopper_tiles(plan.fc2<kScaled ? kBlocksIn : kPlain>(nullptr, nullptr));
-  return tiles ? 3 + tiles : 1;
+  return half_block_tactics(plan.fc1<kScaled ? kBlockScaledOut : kPlain>(plan.hidden),
+                            plan.fc2<kScaled ? kBlockScaledIn : kPlain>(nullptr, nullptr));
 }
 
-size_t workspace_size(const Call& call) { return Plan<>(call).workspace.used; }
+size_t workspace_size(const Call& call) { return Plan<>(call, selected_tactic(call)).workspace.used; }
 
-void launch(const Call& call) { Plan<>(call).run(); }
+void launch(const Call& call) { Plan<>(call, selected_tactic(call)).run(); }

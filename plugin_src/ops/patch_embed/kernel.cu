@@ -1,9 +1,10 @@
-// Patch embedding of any size: image [B, C, H, W] of type In to tokens [B, H * W / p^2, N].
-// Inputs: image, weight [N, C, p, p], bias.
+// Patch embedding of any size: an image [B, C, H, W] of type In and a weight [N, C, p, p] give tokens [B, H * W / p^2,
+// N].
 //
-// It lays the patches out as rows in the workspace, then multiplies with cuBLASLt. Bound by memory.
-#include "common/blas.cuh"
-#include "common/strides.cuh"
+// One kernel lays the patches out as rows in the workspace (im2col), and cuBLASLt multiplies them. Both are bound by
+// memory.
+#include "gemm/cublaslt.cuh"
+#include "layout/strides.cuh"
 
 __global__ void __launch_bounds__(256)
     patches_kernel(const In* image, T* rows, int64_t count, const __grid_constant__ Strides<1> map) {
@@ -15,12 +16,10 @@ __global__ void __launch_bounds__(256)
   rows[index] = T(float(image[offset[0]]));
 }
 
-std::shared_ptr<void> create() { return std::make_shared<Blas>(); }
-
-size_t workspace_size(const Call& call) { return Blas::kWorkspace + call.inputs[0].count() * sizeof(T); }
+size_t workspace_size(const Call& call) { return Blas::kWorkspace + call.x.count() * sizeof(T); }
 
 void launch(const Call& call) {
-  const Tensor &image = call.inputs[0], &weight = call.inputs[1], &out = call.outputs[0];
+  const Tensor &image = call.x, &weight = call.weight, &out = call.out;
   const int64_t patch = weight.dim(-1), width = image.dim(3);
   Strides<1> map;
   map.add_outer_axis(patch, {1});
@@ -31,7 +30,7 @@ void launch(const Call& call) {
   map.add_outer_axis(image.dim(0), {image.count(1)});
   T* rows = reinterpret_cast<T*>(static_cast<char*>(call.workspace) + Blas::kWorkspace);
   enqueue(patches_kernel, {ceil_div(image.count(), 256), 256}, call.stream, image.as<In>(), rows, image.count(), map);
-  const BlasProduct<T> product{rows,  weight.as<T>(), out.as<T>(),           out.rows(), out.dim(-1), weight.count(1),
-                               false, true,           call.inputs[2].as<T>()};
-  call.created<Blas>().run(product, kTf32, call.workspace, call.stream);
+  const BlasGemm<T> problem{rows,  weight.as<T>(), out.as<T>(),      out.rows(), out.dim(-1), weight.count(1),
+                            false, true,           call.bias.as<T>()};
+  call.created<Blas>().run(problem, kTf32, call.workspace, call.stream);
 }

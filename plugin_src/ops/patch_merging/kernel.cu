@@ -1,6 +1,7 @@
-// A map [B, H * W, C] to [B, H * W / 4, 4 * C]. It copies rows of C, so it is bound by memory.
-#include "common/copy.cuh"
-#include "common/windows.cuh"
+// Merges each 2 x 2 tokens of a map [B, H * W, C] to give [B, H * W / 4, 4 * C]. It copies rows of C, so it is bound by
+// memory.
+#include "layout/copy.cuh"
+#include "layout/windows.cuh"
 
 struct Source {
   MergeGrid grid;
@@ -8,7 +9,7 @@ struct Source {
 };
 
 void launch(const Call& call) {
-  const Tensor& x = call.inputs[0];
-  gather_rows(x.data, call.outputs[0].data, x.rows(), x.dim(-1) * x.element_size(), Source{{call.attrs.width / 2}},
+  const Tensor& x = call.x;
+  gather_rows(x.data, call.out.data, x.rows(), x.dim(-1) * x.element_size(), Source{{call.attrs.width / 2}},
               call.stream);
 }

@@ -1,7 +1,7 @@
 // reverse_roll: windows [B * windows, w * w, C] to a map [B, H * W, C]. With kPartition, its inverse.
 // Both copy whole rows, so they are bound by memory. Padding comes from a row of zeros in the workspace.
-#include "common/copy.cuh"
-#include "common/windows.cuh"
+#include "layout/copy.cuh"
+#include "layout/windows.cuh"
 
 struct Source {
   WindowGrid grid;
@@ -9,17 +9,17 @@ struct Source {
 };
 
 size_t workspace_size(const Call& call) {
-  const Tensor& x = call.inputs[0];
-  return kPartition && x.rows() != call.outputs[0].rows() ? x.dim(-1) * x.element_size() : 0;
+  const Tensor& x = call.x;
+  return kPartition && x.rows() != call.out.rows() ? x.dim(-1) * x.element_size() : 0;
 }
 
-int tactics(const Call&) { return 1; }
+auto tactics(const Call&) { return copy_tactics(); }
 
 void launch(const Call& call) {
-  const Tensor &x = call.inputs[0], &out = call.outputs[0];
+  const Tensor &x = call.x, &out = call.out;
   const Attrs& a = call.attrs;
   const Source source{WindowGrid(a.height, a.width, a.window_size, a.shift_size)};
   if (const size_t zeros = workspace_size(call)) check(cudaMemsetAsync(call.workspace, 0, zeros, call.stream));
   gather_rows(x.data, out.data, out.rows(), x.dim(-1) * x.element_size(), source, call.stream, call.workspace,
-              call.tactic);
+              selected_tactic(call));
 }

@@ -7,9 +7,10 @@
 
 constexpr int kThreads = 256;
 
-struct Running {
+// The running maximum of an online softmax, and the sum of exponentials relative to it.
+struct OnlineSoftmax {
   float top, sum;
-  __device__ void merge(Running other) {
+  __device__ void merge(OnlineSoftmax other) {
     const float next = fmaxf(top, other.top);
     sum = sum * exponential(top - next) + other.sum * exponential(other.top - next), top = next;
   }
@@ -20,20 +21,20 @@ struct Running {
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads)
     softmax_kernel(const T* x, T* out, int64_t lines, int64_t length, Div64 inner, int across, int sharers) {
-  __shared__ Running partial[kThreads];
+  __shared__ OnlineSoftmax partial[kThreads];
   const int team = across * sharers, share = threadIdx.x % team / across;
   const int64_t line = (blockIdx.x * int64_t(kThreads / team) + threadIdx.x / team) * across + threadIdx.x % across;
   const auto [outer, column] = inner.divide(line);
   const int64_t start = outer * length * inner.value + column, end = line < lines ? length : 0;
-  Running all{-FLT_MAX, 0};
+  OnlineSoftmax all{-FLT_MAX, 0};
   wait_for_inputs();
 #pragma unroll 4
   for (int64_t i = share * kWidth; i < end; i += sharers * kWidth) {
     const auto values = load_floats<kWidth>(x + start + i * inner.value);
-    Running part{all.top, 0};
+    OnlineSoftmax part{all.top, 0};
     for (float value : values.at) part.top = fmaxf(part.top, value);
-    for (float value : values.at) part.sum += Running::exponential(value - part.top);
-    all = {part.top, all.sum * Running::exponential(all.top - part.top) + part.sum};
+    for (float value : values.at) part.sum += OnlineSoftmax::exponential(value - part.top);
+    all = {part.top, all.sum * OnlineSoftmax::exponential(all.top - part.top) + part.sum};
   }
   for (int step = across; step < min(team, 32); step *= 2) {
     all.merge({__shfl_xor_sync(~0u, all.top, step), __shfl_xor_sync(~0u, all.sum, step)});
@@ -47,13 +48,13 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 4
   for (int64_t i = share * kWidth; i < end; i += sharers * kWidth) {
     auto values = load_floats<kWidth>(x + start + i * inner.value);
-    for (float& value : values.at) value = Running::exponential(value - all.top) * inverse;
+    for (float& value : values.at) value = OnlineSoftmax::exponential(value - all.top) * inverse;
     store(out + start + i * inner.value, convert<T>(values));
   }
 }
 
 void launch(const Call& call) {
-  const Tensor &x = call.inputs[0], &out = call.outputs[0];
+  const Tensor &x = call.x, &out = call.out;
   const int64_t length = x.dim(call.attrs.axis), inner = x.count(call.attrs.axis + 1), lines = x.count() / length;
   with_width<16 / sizeof(T)>(inner == 1 && aligned(16, x.data, out.data, length * sizeof(T)), [&](auto width) {
     const Team team(inner, length / width.value, kThreads);

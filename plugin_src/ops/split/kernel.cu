@@ -2,7 +2,7 @@
 //
 // Blocks go through the input a group of rows at a time, each writing a piece of one part's share of that group. So the
 // input comes from memory once, however narrow the parts are.
-#include "common/copy.cuh"
+#include "layout/copy.cuh"
 
 struct Parts {
   const uint8_t* in;
@@ -43,10 +43,10 @@ struct Parts {
   }
 };
 
-int tactics(const Call&) { return 1; }
+auto tactics(const Call&) { return copy_tactics(); }
 
 void launch(const Call& call) {
-  const Tensor& x = call.inputs[0];
+  const Tensor& x = call.x;
   const int axis = call.attrs.axis;
   Parts all{x.as<uint8_t>(), x.count(0, axis), x.count(axis) * x.element_size()};
   // With a multiple of 128 rows, every part's share of a group starts on a cache line.
@@ -58,5 +58,5 @@ void launch(const Call& call) {
     all.parts[i] = {call.outputs[i].as<uint8_t>(), offset, width};
     offset += width, bits |= uintptr_t(call.outputs[i].data) | width;
   }
-  copy_runs(all, bits, call.stream, call.tactic);
+  copy_runs(all, bits, call.stream, selected_tactic(call));
 }

@@ -1,9 +1,9 @@
 // Permutes axes. Bound by memory: it copies rows if the last axis stays, and goes through tiles if not.
-#include "common/copy.cuh"
-#include "common/transpose.cuh"
+#include "layout/copy.cuh"
+#include "layout/transpose.cuh"
 
 void launch(const Call& call) {
-  const Tensor &x = call.inputs[0], &out = call.outputs[0];
+  const Tensor &x = call.x, &out = call.out;
   Strides<1> map;
   for (int axis = out.rank - 1; axis >= 0; --axis)
     map.add_outer_axis(out.dim(axis), {x.count(call.attrs.perm[axis] + 1)});

@@ -1,0 +1,1 @@
+"""Errors, files, logging, dtypes and sizes. Everything else builds on these."""

@@ -1,0 +1,1 @@
+"""A built engine on disk: its manifest, plan and report, and how it is published."""

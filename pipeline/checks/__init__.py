@@ -1,1 +1,0 @@
-"""What verification is made of: samples, the CPU reference and simulation, and the comparison."""

@@ -1,0 +1,1 @@
+"""The two ways to describe a network, YAML and ONNX. Both make the same graph."""

@@ -1,0 +1,1 @@
+"""Builds the graph from an ONNX file."""

@@ -1,0 +1,1 @@
+"""Builds the graph from a config's `ops` and its weights file."""

@@ -1,0 +1,1 @@
+"""Transformations and analyses of the graph. Each runs on what either front end made."""

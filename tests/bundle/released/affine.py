@@ -1,0 +1,2 @@
+def affine(x, scale, shift):
+    return x * scale + shift
