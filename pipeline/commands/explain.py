@@ -38,7 +38,9 @@ def _why_impl(network: Network, node: Node, impl: str, backend: Backend) -> str:
         return "impl set for this op" if "impl" in node.pinned else f"the model's impl is {node.impl}"
     if impl == "native":
         return "auto leaves it to TensorRT"
-    return "auto prefers the kernel" if node.op.beats_native else "in 8 bits the kernel needs no calibration"
+    if node.op.beats_native:
+        return "auto prefers the kernel"
+    return "in 8 bits the kernel needs no calibration" if node.precision in EIGHT_BIT else "auto keeps fused ops whole"
 
 
 def _ops(

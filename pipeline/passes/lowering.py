@@ -8,9 +8,14 @@ from pipeline.base.specs import FORMATS, Spec
 from pipeline.base.targets import DEFAULT_TARGET, FIRST_WITH, Target
 from pipeline.config.schema import EIGHT_BIT
 from pipeline.ir import Network, Node
-from pipeline.passes.fusions import fuse
+from pipeline.passes.fusing import Fuser
+from pipeline.passes.fusions import attention_on_map, fuse
+from pipeline.passes.half_blocks import attention_block, mlp
 from pipeline.passes.precision import place_casts
 from pipeline.passes.regions import generate_kernels
+
+BLOCK_RULES = (attention_block, mlp, attention_on_map)
+"""`impl: auto` makes plugins of all the ops that one of these rules would fuse."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +102,42 @@ def needs(network: Network) -> dict[str, tuple[Node, str]]:
     }
 
 
+def _with_impls(network: Network, backend: Capabilities, plugins: Collection[str] = ()) -> Network:
+    """Gives each op its best implementation, except for those named in `plugins`, and places the casts."""
+    offered = backend.implementations
+    nodes = [
+        replace(
+            node, impl="plugin" if node.name in plugins else next(i for i in _wanted(network, node) if i in offered)
+        )
+        for node in network.nodes
+    ]
+    return place_casts(replace(network, nodes=nodes), offered[0], backend.formats)
+
+
+def _fused_ops(network: Network, backend: Capabilities, target: Target) -> set[str]:
+    """Returns the ops that `auto` would leave native, but that belong to a fused block or fuse with another plugin.
+
+    Only plugins fuse, so one native op would break up the whole kernel.
+    """
+    if len(backend.implementations) == 1:
+        return set()
+    if not (open_ops := {node.name for node in network.nodes if _wanted(network, node) == ["native", "plugin"]}):
+        return set()
+    unfused = _with_impls(network, backend, open_ops)
+    graph = Fuser(unfused, target)
+    for rule in BLOCK_RULES:
+        graph.apply(rule)
+    blocks = graph.finish()
+    in_blocks = {name for node in set(blocks.nodes).difference(unfused.nodes) for name in node.covers}
+    undecided = open_ops - in_blocks
+    kernels = [node.covers for node in fuse(blocks, target).nodes if not undecided.issuperset(node.covers)]
+    return open_ops.intersection(name for covers in kernels for name in covers)
+
+
 def lower(network: Network, backend: Capabilities, target: Target = DEFAULT_TARGET, fusion: bool = True) -> Network:
     """Returns the network as the back end runs it. The two must have no `conflicts`."""
-    network, offered = with_runnable_precisions(network, backend), backend.implementations
-    nodes = [replace(node, impl=next(i for i in _wanted(network, node) if i in offered)) for node in network.nodes]
-    network = place_casts(replace(network, nodes=nodes), offered[0], backend.formats)
+    network = with_runnable_precisions(network, backend)
+    network = _with_impls(network, backend, _fused_ops(network, backend, target) if fusion else ())
     if fusion:
         network = fuse(network, target)
     network = generate_kernels(network, fusion)
