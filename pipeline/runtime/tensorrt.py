@@ -1,6 +1,8 @@
 """Runs a bundle's engine with either edition of TensorRT."""
 
+import functools
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,6 +17,7 @@ from pipeline.runtime.gpu import Gpu, Stream
 
 SCRATCH_ALIGNMENT = 512
 """`setDeviceMemory` needs this alignment, and only logs an error without it. The engine's buffers have only 256."""
+WARMUP_RUNS = 3
 
 
 class TensorRT:
@@ -109,18 +112,34 @@ class Context:
         self.owner.expect(self.context.execute_async_v3(stream.address), "run the engine")
 
     def time_ops(self, pointers: Mapping[str, int], scratch: int, stream: Stream, runs: int) -> dict[str, float]:
+        """Returns each op's median time from TensorRT's profiler, which times a replayed graph as trtexec does.
+
+        Outside a graph, the GPU would wait for the host between layers, and the times would be the adapter's.
+        """
         trt: Any = self.owner.trt
         layers: dict[str, float] = defaultdict(float)
 
         class Profiler(trt.IProfiler):
             def report_layer_time(self, layer: str, milliseconds: float) -> None:
-                layers[layer] += milliseconds / runs
+                layers[layer] += milliseconds
 
         self.context.profiler = self.profiler = Profiler()
+        self.context.enqueue_emits_profile = False
+        launch = functools.partial(self.enqueue, pointers, scratch, stream)
+        launch()  # the first run finishes setting up, which a capture does not allow
+        if not self.owner.manifest.synchronizing_op:
+            launch = functools.partial(stream.launch, stream.capture(launch))
+        ops, samples = [op.name for op in self.owner.manifest.ops], defaultdict(list)
+        for _ in range(WARMUP_RUNS):
+            launch()
         for _ in range(runs):
-            self.enqueue(pointers, scratch, stream)
+            launch()
             stream.synchronize()
-        return by_op(layers, [op.name for op in self.owner.manifest.ops])
+            layers.clear()
+            self.owner.expect(self.context.report_to_profiler(), "time the layers")
+            for op, milliseconds in by_op(layers, ops).items():
+                samples[op].append(milliseconds)
+        return {op: statistics.median(times) for op, times in samples.items()}
 
 
 def by_op(layers: Mapping[str, float], ops: Iterable[str]) -> dict[str, float]:
