@@ -68,5 +68,8 @@ class Backend(Protocol):
         """Adds the engine to a bundle that has its network and plugins. `plan` lists the plugins' launches."""
 
     def tune(self, bundle: Bundle, cases: Iterable[tuple[Mapping[str, int], Arrays]]) -> None:
-        """Times a built bundle on the GPU at these dims and inputs, and keeps the best tactics in it."""
+        """Times a built bundle on the GPU at these dims and inputs, and keeps the best tactics in it.
+
+        A back end whose engine cannot be changed afterwards tunes in `build`.
+        """
         return None

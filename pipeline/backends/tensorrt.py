@@ -1,10 +1,12 @@
 """The `tensorrt` back end, and what it shares with TensorRT-RTX."""
 
+import contextlib
+
 from pipeline.backends.backend import Backend, LocalGpu
 from pipeline.backends.tensorrt_limits import LIMITS, exceeded_limit
 from pipeline.base.dims import Size, evaluate
 from pipeline.base.targets import Target
-from pipeline.bundle.bundle import ENGINE_FILE, Bundle
+from pipeline.bundle.bundle import ENGINE_FILE, NETWORK_FILE, Bundle
 from pipeline.bundle.plan import Plan
 from pipeline.config.schema import Builder
 from pipeline.ir.domain import Domain
@@ -35,8 +37,11 @@ class Edition(Backend):
 
     def build(self, bundle: Bundle, network: Network, plan: Plan, options: Builder) -> None:
         from pipeline.backends.tensorrt_builder import build_engine
+        from pipeline.backends.tensorrt_tuning import tuned_network
 
-        build_engine(self, network, options, bundle.manifest.plugins, bundle.path)
+        plain = contextlib.nullcontext(bundle.path / NETWORK_FILE)
+        with tuned_network(bundle, network, plan, options.tune) if plan.steps else plain as file:
+            build_engine(self, network, options, bundle.manifest.plugins, file)
 
 
 class TensorRT(Edition):

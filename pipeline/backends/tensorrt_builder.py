@@ -35,20 +35,22 @@ _NO_GPU = re.compile(r"\n?.*catchCudaError.*cudaError (35|100):.*")
 
 
 def build_engine(
-    backend: Backend, network: Network, options: Builder, plugins: Mapping[str, Sequence[str]], folder: Path
+    backend: Backend, network: Network, options: Builder, plugins: Mapping[str, Sequence[str]], file: Path
 ) -> None:
+    """Builds the ONNX `file`, which is in a bundle's folder, and writes the engine beside it."""
     profiles = [_corner_shapes(network, profile) for profile in network.domain.profiles]
     timed = options.timing_cache and backend.times_kernels
     cache = cache_dir("timing") / digest(backend.version(), find_gpu())[:32] if timed else None
     job = Job(
         backend.name,
-        str(folder),
+        str(file.parent),
         profiles,
         dict(plugins),
         options.workspace_mib,
         options.optimization_level,
         options.tf32,
         str(cache) if cache else None,
+        file.name,
     )
     run_worker([sys.executable, "-P", "-m", Job.__module__, str(os.getpid())], job)
 

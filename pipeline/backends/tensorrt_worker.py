@@ -38,6 +38,7 @@ class Job:
     optimization_level: int
     tf32: bool
     timing_cache: str | None
+    network_file: str = NETWORK_FILE
 
 
 @needing_space()
@@ -51,7 +52,7 @@ def build(job: Job) -> None:
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(folder / NETWORK_FILE)):
+    if not parser.parse_from_file(str(folder / job.network_file)):
         errors = map(parser.get_error, range(min(parser.num_errors, editions.MAX_ERRORS)))
         raise InputError("\n".join(map(_refusal, errors)))
 

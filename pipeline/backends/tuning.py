@@ -58,6 +58,13 @@ def _time_ratio(rivals: Sequence[Launches], pointers: Mapping[str, int], scratch
 
 def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, str]:
     """Returns the names of the tactics, by op name, that beat the default at the shapes of these inputs."""
+    with engine.prepared(inputs) as (program, pointers, scratch, stream):
+        assert isinstance(program, Launches)
+        return tune_launches(program, pointers, scratch, stream)
+
+
+def tune_launches(program: Launches, pointers: Mapping[str, int], scratch: int, stream: Stream) -> dict[str, str]:
+    """Does what `tune` does, for launches with default tactics and the arguments of their `enqueue`."""
     records: dict[str, Path] = {}
     tactics: dict[Path, str] = {}
     fresh: list[Path] = []
@@ -67,31 +74,29 @@ def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, str]:
             op: tactics[path] for op, path in records.items() if tactics[path] != DEFAULT_TACTIC and path != without
         }
 
-    with engine.prepared(inputs) as (program, pointers, scratch, stream):
-        assert isinstance(program, Launches)
-        where = program.addresses(pointers, scratch)
+    where = program.addresses(pointers, scratch)
 
-        def choose(index: int) -> None:  # right after the op has run, so that its operands are real
-            call = program.calls[index]
-            names = call.tactic_names()
-            if len(names) == 1 or call.plugin.spec.aliases:
-                return
-            record = cache_dir("tactics") / digest(engine.gpu.name, call.identity())[:32]
-            records[call.plugin.spec.name] = record
-            with contextlib.suppress(OSError, ValueError):
-                tactics[record] = json.loads(record.read_bytes())
-            if tactics.get(record) not in names:
-                operands = [where[name] for name in program.launcher.steps[index].tensors]
-                tactics[record] = names[_fastest(call, program.dims, operands, stream)]
-                fresh.append(record)
+    def choose(index: int) -> None:  # right after the op has run, so that its operands are real
+        call = program.calls[index]
+        names = call.tactic_names()
+        if len(names) == 1 or call.plugin.spec.aliases:
+            return
+        record = cache_dir("tactics") / digest(stream.gpu.name, call.identity())[:32]
+        records[call.plugin.spec.name] = record
+        with contextlib.suppress(OSError, ValueError):
+            tactics[record] = json.loads(record.read_bytes())
+        if tactics.get(record) not in names:
+            operands = [where[name] for name in program.launcher.steps[index].tensors]
+            tactics[record] = names[_fastest(call, program.dims, operands, stream)]
+            fresh.append(record)
 
-        program.enqueue(pointers, scratch, stream, choose)
-        for record in [record for record in fresh if tactics[record] != DEFAULT_TACTIC][:MAX_TRIALS]:
-            rivals = [Launches(program.launcher, program.dims, chosen(without)) for without in (None, record)]
-            needed = max(rival.scratch_bytes for rival in rivals)
-            larger = DeviceBuffer(engine.gpu, needed) if needed > program.scratch_bytes else None
-            if _time_ratio(rivals, pointers, larger.pointer if larger else scratch, stream) > NETWORK_GAIN:
-                tactics[record] = DEFAULT_TACTIC
+    program.enqueue(pointers, scratch, stream, choose)
+    for record in [record for record in fresh if tactics[record] != DEFAULT_TACTIC][:MAX_TRIALS]:
+        rivals = [Launches(program.launcher, program.dims, chosen(without)) for without in (None, record)]
+        needed = max(rival.scratch_bytes for rival in rivals)
+        larger = DeviceBuffer(stream.gpu, needed) if needed > program.scratch_bytes else None
+        if _time_ratio(rivals, pointers, larger.pointer if larger else scratch, stream) > NETWORK_GAIN:
+            tactics[record] = DEFAULT_TACTIC
     for record in fresh:
         write_json(record, tactics[record])
     return chosen()

@@ -132,7 +132,8 @@ def _plugin_class(trt: Any) -> type:
             self.subject = f"op {description.plugin.name}"
             self.plugin_name, self.plugin_namespace, self.plugin_version = NAME, NAMESPACE, description.version
             self.num_outputs = len(description.plugin.outputs)
-            self.timing_cache_id = digest(description.plugin.library, description.plugin.attrs)[:32]
+            identity = description.plugin.library, description.plugin.attrs, description.workspace_bytes
+            self.timing_cache_id = digest(*identity)[:32]
             self._fields = fields(trt, text)
             self._static_shapes: list[Any] | None = None
 
@@ -189,8 +190,11 @@ def _plugin_class(trt: Any) -> type:
             self._static_shapes = [tuple(tensor.max) for tensor in inputs] if static else None
 
         def get_valid_tactics(self) -> list[int]:
-            """Lists the kernel's tactics, or none for dynamic shapes, where TensorRT would keep one for a profile."""
-            if self._static_shapes is None:
+            """Lists the kernel's tactics, unless the build has settled them or the shapes are dynamic.
+
+            TensorRT would keep one tactic for a whole profile.
+            """
+            if self._static_shapes is None or self.description.workspace_bytes is not None:
                 return []
             return [tactic + 1 for tactic in self._call(self._static_shapes, 0).tactics()]  # TensorRT reserves 0
 
@@ -205,7 +209,7 @@ def _plugin_class(trt: Any) -> type:
 
         @_reported
         def _workspace_size(self, inputs: Sequence[Any]) -> int:
-            """Returns the largest workspace that any tactic needs at the min, opt and max shapes.
+            """Returns the largest workspace that any tactic needs at min, opt and max, or the measured one if less.
 
             Every tactic counts, because between those shapes a kernel may choose one that it chooses at none of them.
             """
@@ -215,6 +219,8 @@ def _plugin_class(trt: Any) -> type:
                 for shapes in corners
                 for tactic in self._call(shapes, 0).tactics()
             )
+            if (measured := self.description.workspace_bytes) is not None:
+                most = min(most, measured)
             return most + self.description.workspace_alignment - 1 if most else 0
 
         def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -233,6 +239,7 @@ def _plugin_class(trt: Any) -> type:
             description.check(shapes)
             operands = inputs[:-1] if description.carrier else inputs
             workspace += -workspace % description.workspace_alignment
-            self._call(shapes, self.tactic).launch([*operands, *outputs], workspace, stream)
+            tactic = description.tactics.get(tuple(read(description.dims, shapes).values()), self.tactic)
+            self._call(shapes, tactic).launch([*operands, *outputs], workspace, stream)
 
     return Adapter

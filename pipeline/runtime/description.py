@@ -2,22 +2,26 @@
 
 It is words with spaces between them, so that C++ needs no parser (see plugin_src/tensorrt/description.h):
 
-    description = "2" library attrs carrier list(size) list(offset size) list(tensor) list(tensor) list(profile) name
+    description = "2" library attrs carrier list(size) list(offset size) list(tensor) list(tensor) list(profile)
+                  workspace list(tuned) name
     list(item)  = count item...
     tensor      = -1 | rank dtype format size...
     profile     = list(dim_name size min max multiple_of)
+    tuned       = tactic value...
     size        = integer | "dim" index | "axis" input index | ("+" | "*" | "//" | "min" | "max") size size
 
 The lists are the dims, the attributes that depend on them, the inputs and the outputs. `attrs` is in hexadecimal,
-`dtype` and `format` are numbered as in abi.h, and -1 stands for an input that was left out.
+`dtype` and `format` are numbered as in abi.h, and -1 stands for an input that was left out, or for a `workspace` that
+was not measured. A tuned tactic is followed by the value of each dim.
 
 The first word is the layer's plugin version, by which TensorRT finds a creator that can read the text. Stored engines
-also hold version 1, which has neither that word nor the profiles, and whose workspace has no room to be aligned.
+also hold version 1, which lacks that word and all between the outputs and the name, and whose workspace has no room to
+be aligned.
 """
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from pipeline.base.dims import Algebra, Dim, Size, arithmetic, axis_name, concrete, evaluate, read
@@ -62,6 +66,10 @@ class Description:
     profiles: Sequence[Sequence[Limit]] = ()
     """A launch must fit one of these, if there are any. TensorRT checks min and max, but not `multiple_of`."""
     version: str = VERSION
+    workspace_bytes: int | None = None
+    """The most that any launch needs, if the build has measured it. TensorRT is then offered no tactics to time."""
+    tactics: Mapping[tuple[int, ...], int] = field(default_factory=dict)
+    """The tuned tactics, by the values of `dims`. At any other shape, the kernel chooses for itself."""
 
     def dump(self) -> str:
         plugin = self.plugin
@@ -83,11 +91,13 @@ class Description:
             [tensor(spec) for spec in plugin.inputs],
             [tensor(spec) for spec in plugin.outputs],
         ]
-        head = [plugin.library, plugin.attrs.hex(), int(self.carrier)]
-        if self.version != FIRST_VERSION:
-            head.insert(0, self.version)
-            lists.append([profile(limits) for limits in self.profiles])
-        return _words(*head, *map(_counted, lists), plugin.name)
+        words = [plugin.library, plugin.attrs.hex(), int(self.carrier), *map(_counted, lists)]
+        if self.version == FIRST_VERSION:
+            return _words(*words, plugin.name)
+        profiles = _counted([profile(limits) for limits in self.profiles])
+        workspace = -1 if self.workspace_bytes is None else self.workspace_bytes
+        tactics = _counted([_words(tactic, *values) for values, tactic in self.tactics.items()])
+        return _words(self.version, *words, profiles, workspace, tactics, plugin.name)
 
     @classmethod
     def load(cls, text: str) -> Self:
@@ -121,12 +131,18 @@ class Description:
         def profile() -> list[Limit]:
             return several(lambda: Limit(next(words), size(), number(), number(), number()))
 
+        def tuned() -> tuple[tuple[int, ...], int]:
+            tactic = number()
+            return tuple([number() for _ in dims]), tactic
+
         library, attrs, carrier = next(words), bytes.fromhex(next(words)), bool(number())
         dims = {f"dim{index}": formula for index, formula in enumerate(several(size))}
         patches, inputs, outputs = several(lambda: (number(), size())), several(tensor), several(tensor)
-        profiles = [] if version == FIRST_VERSION else several(profile)
+        profiles, workspace, tactics = [], -1, []
+        if version != FIRST_VERSION:
+            profiles, workspace, tactics = several(profile), number(), several(tuned)
         plugin = PluginSpec(" ".join(words), library, (), attrs, patches, inputs, outputs, ())
-        return cls(plugin, dims, carrier, profiles, version)
+        return cls(plugin, dims, carrier, profiles, version, None if workspace < 0 else workspace, dict(tactics))
 
     @property
     def workspace_alignment(self) -> int:

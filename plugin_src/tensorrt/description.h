@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -45,10 +46,12 @@ struct Description {
   std::string text, name, library, attrs;
   bool carrier;  // whether the layer has one more input, whose shape holds the dims that the others do not reveal
   std::vector<Size> dims;
-  std::vector<std::pair<int64_t, Size>> patches;  // the int64 attributes that depend on dims, by offset
-  std::vector<Spec> inputs, outputs;              // the kernel's, absent ones included
-  std::vector<Spec> layer_inputs;                 // those that are present, then the carrier
-  std::vector<std::vector<Limit>> profiles;       // a launch must fit one of them, if there are any
+  std::vector<std::pair<int64_t, Size>> patches;    // the int64 attributes that depend on dims, by offset
+  std::vector<Spec> inputs, outputs;                // the kernel's, absent ones included
+  std::vector<Spec> layer_inputs;                   // those that are present, then the carrier
+  std::vector<std::vector<Limit>> profiles;         // a launch must fit one of them, if there are any
+  int64_t workspace_bytes = -1;                     // the most that any launch needs, or -1 if that was not measured
+  std::map<std::vector<int64_t>, int32_t> tactics;  // the tuned ones, by the values of `dims`
 
   explicit Description(std::string source) : text(std::move(source)) {
     std::istringstream in(text);
@@ -67,6 +70,8 @@ struct Description {
     for (auto* side : {&inputs, &outputs})
       for (int64_t left = number(in); left > 0; --left) side->push_back(spec(in));
     for (int64_t left = current ? number(in) : 0; left > 0; --left) profiles.push_back(profile(in));
+    if (current) workspace_bytes = number(in, -1, INT64_MAX);
+    for (int64_t left = current ? number(in) : 0; left > 0; --left) tactics.insert(tuned(in));
     require(!outputs.empty() && std::getline(in >> std::ws, name));
     for (const Spec& input : inputs)
       if (input.present) layer_inputs.push_back(input);
@@ -125,6 +130,13 @@ struct Description {
       limits.push_back({word(in), size(in), positive(), positive(), positive()});
     return limits;
   }
+
+  std::pair<std::vector<int64_t>, int32_t> tuned(std::istream& in) const {
+    const int32_t tactic = number(in);
+    std::vector<int64_t> values(dims.size());
+    for (int64_t& value : values) value = number(in, 0, INT64_MAX);
+    return {values, tactic};
+  }
 };
 
 // Computes sizes from the shapes of a layer's inputs: in integers, or in TensorRT's symbolic expressions.
@@ -139,6 +151,8 @@ class Sizes {
     if (inputs.size() != description.layer_inputs.size()) throw std::runtime_error("the number of inputs is wrong");
     for (const Size& dim : description.dims) dims_.push_back((*this)(dim));
   }
+
+  const std::vector<Value>& dims() const { return dims_; }
 
   Value operator()(const Size& size) const {
     switch (size.kind) {

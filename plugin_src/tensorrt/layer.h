@@ -180,7 +180,8 @@ class Layer final : public trt::IPluginV3,
       : description_(std::move(description)),
         library_(kernel_library(description_->library)),
         subject_("op " + description_->name),
-        cache_id_(std::to_string(std::hash<std::string>()(description_->library + description_->attrs))),
+        cache_id_(std::to_string(std::hash<std::string>()(description_->library + description_->attrs)) + " " +
+                  std::to_string(description_->workspace_bytes)),
         field_(kField, description_->text.data(), trt::PluginFieldType::kCHAR, description_->text.size()) {}
 
   trt::IPluginCapability* getCapabilityInterface(trt::PluginCapabilityType type) noexcept override {
@@ -244,10 +245,11 @@ class Layer final : public trt::IPluginV3,
     });
   }
 
-  // TensorRT would keep the winner for a whole profile, so with dynamic shapes the kernel chooses.
+  // None is offered if the build has settled them, or for dynamic shapes, as TensorRT keeps one for a whole profile.
   int32_t getNbTactics() noexcept override {
     return guarded(subject_.c_str(), -1, [&] {
-      return static_shapes_ ? kernel().last_tactic(Call(*description_, *static_shapes_).raw(0)) + 1 : 0;
+      if (!static_shapes_ || description_->workspace_bytes >= 0) return 0;
+      return kernel().last_tactic(Call(*description_, *static_shapes_).raw(0)) + 1;
     });
   }
   // TensorRT reserves 0, so its numbers are one higher than the kernel's.
@@ -260,7 +262,8 @@ class Layer final : public trt::IPluginV3,
     return 0;
   }
 
-  // Between the corners, a kernel may choose a tactic that it would not choose at any of them.
+  // Between the corners, a kernel may choose a tactic that it would not choose at any of them. So all count,
+  // up to what the build has measured.
   size_t getWorkspaceSize(const trt::DynamicPluginTensorDesc* inputs, int32_t count,
                           const trt::DynamicPluginTensorDesc*, int32_t) const noexcept override {
     using Ranged = trt::DynamicPluginTensorDesc;
@@ -272,6 +275,7 @@ class Layer final : public trt::IPluginV3,
         for (int32_t tactic = kernel().last_tactic(call.raw(0)); tactic >= 0; --tactic)
           most = std::max(most, kernel().workspace_size(call.raw(tactic)));
       }
+      if (description_->workspace_bytes >= 0) most = std::min<size_t>(most, description_->workspace_bytes);
       return most ? most + description_->workspace_alignment - 1 : 0;
     });
   }
@@ -296,7 +300,9 @@ class Layer final : public trt::IPluginV3,
       Call::bind(call.inputs, described_inputs, inputs);
       Call::bind(call.outputs, described_outputs, outputs);
       const size_t gap = -reinterpret_cast<uintptr_t>(workspace) % description_->workspace_alignment;
-      kernel().launch(call.raw(tactic_, static_cast<char*>(workspace) + gap, stream));
+      const auto tuned = description_->tactics.find(Sizes(*description_, shapes, Integers{}).dims());
+      const int32_t tactic = tuned == description_->tactics.end() ? tactic_ : tuned->second;
+      kernel().launch(call.raw(tactic, static_cast<char*>(workspace) + gap, stream));
     });
   }
 

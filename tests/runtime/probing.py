@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.backends.network_file import describe_layer
+from pipeline.backends.tensorrt_tuning import with_tuning
 from pipeline.base.dims import Dim, concrete
 from pipeline.base.specs import Spec
-from pipeline.bundle.plan import PluginSpec
+from pipeline.bundle.plan import PluginSpec, Tuned
 from pipeline.compiler.units import PLUGIN_SRC
 from pipeline.config.schema import Range
 
@@ -51,6 +52,12 @@ def compile_probe(folder):
 
 def failing(plugin, failure):
     return replace(plugin, attrs=struct.pack("<3q", FAILURES[failure], 0, 0))
+
+
+def tuned(layer):
+    """Returns the probe's layer with tactic 1, which needs 2400 bytes there, at RANGE's opt, and 2 at its max."""
+    choices = [Tuned("GPU", dims, {PROBE.name: name}) for dims, name in zip(RANGE[1:], "12", strict=True)]
+    return with_tuning(layer, choices, 1600)
 
 
 def input_shapes(plugin, dims):

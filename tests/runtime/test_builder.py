@@ -5,10 +5,13 @@ code. The engines are never run.
 """
 
 import importlib.util
+import json
 import logging
+import re
 import shutil
+import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import onnx
@@ -16,19 +19,21 @@ import pytest
 from onnx import TensorProto, helper
 
 import pipeline
-from pipeline.backends import tensorrt_builder
+from pipeline.backends import tensorrt_builder, tensorrt_tuning
 from pipeline.backends.network_file import describe_layer
 from pipeline.backends.selection import BACKENDS
 from pipeline.backends.tensorrt_worker import Job
 from pipeline.base.specs import Spec
-from pipeline.bundle.bundle import ENGINE_FILE, NETWORK_FILE, PLUGINS_FOLDER
+from pipeline.bundle.bundle import ENGINE_FILE, NETWORK_FILE, PLUGINS_FOLDER, WEIGHTS_FILE
+from pipeline.bundle.plan import Tuned
 from pipeline.compiler.adapter import compile_adapter, find_headers
+from pipeline.compiler.units import units_of
 from pipeline.runtime import adapter
 from pipeline.runtime.description import FIRST_VERSION, VERSION, Description
 from pipeline.stages.build import build_bundle
-from pipeline.stages.compile import _compile
+from pipeline.stages.compile import Compiled, _compile, lowered_for, target_for
 from tests.frontends.models import config_for, from_text
-from tests.harness import ROOT, needs_rtx
+from tests.harness import ROOT, dynamic, needs_rtx, noise, one_op
 from tests.ops.test_reverse_roll import dynamic_map
 from tests.runtime.probing import PROBE, compile_probe, failing
 from tests.swin import small_swin
@@ -76,14 +81,22 @@ def cpp_adapter(request, monkeypatch):
 
 def build(config, folder, cpp_adapter, **overrides):
     """Lowers the config for standard TensorRT, and gives the descriptions of the layers that the engine then holds."""
-    compiled = _compile(pipeline.validate(config, overrides), BACKENDS["tensorrt"])
+    return build_compiled(_compile(pipeline.validate(config, overrides), BACKENDS["tensorrt"]), folder, cpp_adapter)
+
+
+def build_compiled(compiled, folder, cpp_adapter):
     (out := folder / "bundle").mkdir()
     build_bundle(replace(compiled, backend=BACKENDS["tensorrt-rtx"], adapter=cpp_adapter), out)
     nodes = onnx.load(out / NETWORK_FILE, load_external_data=False).graph.node
     texts = [attr.s for node in nodes for attr in node.attribute if attr.name == adapter.FIELD]
-    engine = (out / ENGINE_FILE).read_bytes()
-    assert texts and all(text in engine for text in texts)
-    return [Description.load(text.decode()) for text in texts]
+    engine, layers = (out / ENGINE_FILE).read_bytes(), []
+    for text in texts:
+        name = Description.load(text.decode()).plugin.name.encode()
+        untuned = text.removesuffix(b" -1 0 " + name)  # network.onnx holds nothing that depends on the GPU
+        stored = re.search(re.escape(untuned) + rb"( -?\d+)+ " + re.escape(name), engine)
+        layers.append(Description.load(stored[0].decode()))
+    assert layers and {path.name for path in out.glob("*.*")} == {NETWORK_FILE, WEIGHTS_FILE, ENGINE_FILE}
+    return layers
 
 
 @pytest.mark.parametrize("dims", [{}, {"dims.batch": 4, "dims.classes": 100}], ids=["dynamic", "static"])
@@ -134,6 +147,55 @@ SQUARE = replace(PROBE, patches=[], inputs=[Spec("float32", (4, 4))], outputs=[S
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
     return compile_probe(tmp_path_factory.mktemp("probe"))
+
+
+def probed(config, probe, **overrides):
+    """Lowers a config for standard TensorRT, with the probe in place of each kernel, as the GEMMs need a GPU."""
+    validated = pipeline.validate(config, {"builder.architectures": "sm_90", **overrides})
+    network, target = lowered_for(validated, BACKENDS["tensorrt"]), target_for(validated.config.settings)
+    return Compiled(validated, BACKENDS["tensorrt"], network, target, dict.fromkeys(units_of(network), probe), "no GPU")
+
+
+def test_the_engine_holds_fused_blocks_with_their_tactics(tmp_path, probe, cpp_adapter, monkeypatch):
+    """The test chooses the tactics, as only a GPU can time them."""
+
+    def time_tactics(bundle, plan, domain):
+        return [Tuned("GPU", {"batch": 3}, {step.plugin.name: "2" for step in plan.steps[1::2]})]
+
+    monkeypatch.setattr(tensorrt_tuning, "time_tactics", time_tactics)
+    compiled = probed(small_swin(tmp_path, embed=96, depths=(2,), heads=(3,))[0], probe, impl="auto")
+    kinds = {node.name: node.kind for node in compiled.network.nodes}
+    layers = build_compiled(compiled, tmp_path, cpp_adapter)
+    found = [(kinds[layer.plugin.name], layer.tactics) for layer in layers]
+    assert found == [("attention_block", {}), ("mlp", {(3,): 2})] * 2
+
+
+LOGGING_MEMORY = """
+import tensorrt_rtx as trt
+from pipeline.runtime import editions
+logger = trt.Logger(trt.Logger.INFO)
+editions.start = lambda _: logger
+"""
+
+
+def test_the_builder_plans_memory_only_for_tactics_that_can_run(tmp_path, probe, cpp_adapter, monkeypatch):
+    """At 5000 rows the probe's first tactic needs 500,000 bytes. Its own choice never needs more than 1900."""
+
+    def run_worker(command, job):
+        script = LOGGING_MEMORY + (CPP_WORKER if cpp_adapter else WORKER)
+        command = [sys.executable, "-c", script, Path(job.folder) / adapter.ADAPTER_FILE]
+        done = subprocess.run(command, input=json.dumps(asdict(job)), cwd=ROOT, capture_output=True, text=True)
+        planned.append(int(re.search(r"Total Activation Memory: (\d+)", done.stdout + done.stderr)[1]))
+
+    planned = []
+    monkeypatch.setattr(tensorrt_builder, "run_worker", run_worker)
+    model = one_op("gelu", [noise((2, 1))], shapes={"x0": ["n", 1]}, extra=dynamic(n=(1, 2, 5000)))
+    for tactic in ("1", "2"):
+        choices = [Tuned("GPU", {"n": 5000}, {"y": tactic})]
+        monkeypatch.setattr(tensorrt_tuning, "time_tactics", lambda *_, choices=choices: choices)
+        (folder := tmp_path / tactic).mkdir()
+        build_compiled(probed(model.write(folder, impl="plugin"), probe), folder, cpp_adapter)
+    assert planned[0] > 500_000 and 1900 < planned[1] < 50_000
 
 
 @pytest.fixture

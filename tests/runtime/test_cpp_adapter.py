@@ -42,6 +42,7 @@ from tests.runtime.probing import (
     compile_probe,
     failing,
     input_shapes,
+    tuned,
 )
 from tests.runtime.test_adapter import create, described, ranged
 from tests.swin import small_swin
@@ -127,6 +128,21 @@ def test_a_layer_from_creation_to_launch(host, plugins, tmp_path):
 def test_tactics_are_offered_for_static_shapes(host, plugins, tmp_path):
     lines = host("dlopen", adapter_in(plugins), "layer", write_layer(tmp_path, PROBE, {"n": 4, "m": 7}))
     assert [line.split()[4] for line in launches(lines)] == ["0", "0", "1", "2"]
+
+
+def test_a_tuned_layer_runs_its_stored_tactics_in_its_stored_workspace(host, plugins, tmp_path):
+    load_library(plugins / PROBE.library, ())
+
+    def run(dims, corners):
+        layer = write_layer(tmp_path, PROBE, dims, corners)
+        (layer / "description").write_text(tuned(describe_layer(PROBE)[0]).dump())
+        *_, workspace, launch = lines = host("dlopen", adapter_in(plugins), "layer", layer)
+        assert launches(lines) == [launch]  # TensorRT is offered no tactics
+        return int(workspace.split()[1]) - 255, int(launch.split()[4])
+
+    points = [(6, 2), (9, 8), (6, 3), (2, 6)]
+    assert [run({"n": n, "m": m}, RANGE) for n, m in points] == [(2400, 1), (2400, 2), (2400, 0), (2400, 0)]
+    assert run(RANGE[0], None) == (400, 0)
 
 
 def test_types_are_numbered_as_in_tensorrt(host, plugins, tmp_path):
@@ -336,7 +352,8 @@ def test_tensorrt_can_delete_python_layers_that_it_has_not_queried(tmp_path):
 
 def test_a_damaged_description_is_refused(host, plugins, tmp_path):
     layer = write_layer(tmp_path, PROBE, RANGE[0], profiles=PROFILES)
-    words = (layer / "description").read_text().split()
+    load_library(plugins / PROBE.library, ())
+    words = tuned(describe_layer(PROBE, PROFILES)[0]).dump().split()
     texts = [" ".join(words[:end]) for end in range(len(words))]
     texts += ["2 ../" + " ".join(words[1:]), " ".join([*words[:4], "1", *["+"] * 100_000]), json.dumps({"plugin": {}})]
     texts += [
