@@ -56,12 +56,17 @@ def export_triton(
     instances: int = 1,
     python: bool | None = None,
     assume_independent: bool = False,
+    cuda_graphs: bool = False,
 ) -> Exported:
     """Writes a bundle as a model in a Triton repository.
 
     `python` says whether a standard TensorRT bundle goes through the Python back end, as the others always do.
     By default it does if a dim has a `multiple_of`, which Triton's TensorRT back end checks only through plugins,
     or if the length of an output depends on data, as that back end returns such an output padded.
+
+    `cuda_graphs` turns on the CUDA graphs of Triton's TensorRT back end. They are off by default, as that back end
+    captures them all from one execution context, and has been reported to return earlier requests' results with them.
+    The Python back end always runs graphs, which are this project's own.
     """
     bundle, repository = Bundle.open(Path(bundle)), Path(repository)
     bundle.check()
@@ -85,7 +90,11 @@ def export_triton(
     largest = batching.max_batch_size
     if assume_independent:
         largest = batching.max_batch_size_if_independent or largest
-    files: dict[str, Path | str] = {"config.pbtxt": model_config(name, manifest, python, largest, instances)}
+    if cuda_graphs and manifest.synchronizing_op:
+        cause = f"the engine waits on the host for op {manifest.synchronizing_op}, so it cannot run as a CUDA graph"
+        raise InputError(f"{cause}. Export it without graphs, or build it with impl: auto")
+    config = model_config(name, manifest, python, largest, instances, cuda_graphs)
+    files: dict[str, Path | str] = {"config.pbtxt": config}
     files |= _python_model(bundle) if python else _plan_model(bundle)
     _publish(files, repository, name)
 

@@ -8,6 +8,8 @@ from pipeline.base.specs import Spec
 from pipeline.bundle.signature import Signature
 
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
+SMALL_BATCH = 16
+"""Each batch size up to this gets a CUDA graph. Launches take the largest share of a small batch's time."""
 
 
 def triton_type(dtype: str) -> str:
@@ -35,7 +37,23 @@ def _tensor(side: str, name: str, spec: Spec, batched: bool, python: bool) -> It
     yield "}"
 
 
-def model_config(name: str, signature: Signature, python: bool, max_batch_size: int, instances: int) -> str:
+def _cuda_graphs(signature: Signature, max_batch_size: int) -> Iterator[str]:
+    """Yields the lines that have Triton's TensorRT back end capture CUDA graphs, with the other dims at opt.
+
+    There is no `graph_lower_bound`, under which Triton would pad a smaller request with uninitialised memory.
+    """
+    yield from ["optimization {", "  cuda {", "    graphs: true"]
+    if max_batch_size:
+        batch = str(next(iter(signature.inputs.values())).shape[0])
+        tuned = [profile[batch][point] for profile in signature.profiles for point in ("opt", "max")]
+        sizes = {size for size in [*range(1, SMALL_BATCH + 1), *tuned, max_batch_size] if size <= max_batch_size}
+        yield from (f"    graph_spec {{ batch_size: {size} }}" for size in sorted(sizes))
+    yield from ["  }", "}"]
+
+
+def model_config(
+    name: str, signature: Signature, python: bool, max_batch_size: int, instances: int, cuda_graphs: bool = False
+) -> str:
     """Returns the text of `config.pbtxt`.
 
     With a `max_batch_size` of 0 the shapes include every axis, which also stops Triton from enabling batching itself.
@@ -48,6 +66,8 @@ def model_config(name: str, signature: Signature, python: bool, max_batch_size: 
             lines += _tensor(side, tensor, spec, max_batch_size > 0, python)
     if max_batch_size:
         lines += ["dynamic_batching {}"]
+    if cuda_graphs and not python:
+        lines += _cuda_graphs(signature, max_batch_size)
     lines += ["instance_group {", "  kind: KIND_GPU", f"  count: {instances}"]
     if not python and len(signature.profiles) > 1:  # or else Triton uses only the first
         lines += [f'  profile: "{number}"' for number in range(len(signature.profiles))]

@@ -90,6 +90,28 @@ def test_a_tensorrt_bundle_is_a_plan_with_its_plugins(bundle, tmp_path):
     assert "tensorrt-cu13==11.1.0.106" in (again.model / "requirements.txt").read_text()
 
 
+def graphs_of(config):
+    cuda = config.optimization.cuda
+    assert not any(spec.input or spec.HasField("graph_lower_bound") for spec in cuda.graph_spec)
+    return cuda.graphs, [spec.batch_size for spec in cuda.graph_spec]
+
+
+def test_cuda_graphs_are_captured_on_request_for_exact_batch_sizes(bundle, tmp_path):
+    source = as_tensorrt(bundle, tmp_path / "bundle")
+
+    def exported(**options):
+        return graphs_of(config_of(export_triton(source, tmp_path / "models", **options)))
+
+    assert exported(cuda_graphs=True) == (True, list(range(1, 9)))
+    assert exported() == exported(cuda_graphs=True, python=True) == (False, [])
+    wide = replace(bundle.manifest, profiles=[{"n": {"min": 1, "opt": 32, "max": 100}}])
+    assert graphs_of(parse(model_config("m", wide, False, 100, 1, True))) == (True, [*range(1, 17), 32, 100])
+    assert graphs_of(parse(model_config("m", wide, False, 0, 1, True))) == (True, [])  # Triton then captures opt
+    Bundle(source, replace(Bundle.open(source).manifest, synchronizing_op="y")).write_manifest()
+    with pytest.raises(pipeline.InputError, match="waits on the host for op y"):
+        exported(cuda_graphs=True)
+
+
 def test_sizes_in_steps_are_served_by_the_back_end_that_checks_them(tmp_path):
     stepped = softmax(tmp_path, profiles=[{"m": {"min": 2, "opt": 4, "max": 8, "multiple_of": 2}}])
     source = as_tensorrt(stepped, tmp_path / "stepped")
