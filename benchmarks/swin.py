@@ -1,9 +1,13 @@
-"""Swin beside `torch.compile` in fp16 as a CUDA graph, with the faster of timm's two attention forms."""
+"""Swin beside `torch.compile` in fp16 as a CUDA graph, with the faster of timm's two attention forms.
+
+Where an edition of TensorRT can run, its engine of native layers is timed too.
+"""
 
 import contextlib
 import functools
 import multiprocessing
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -19,9 +23,11 @@ import pipeline
 from benchmarks.measure import Result, Timer, checked, engine_timer, graph_timer, medians, relative_error
 from pipeline.accuracy.limits import DEFAULTS
 from pipeline.accuracy.photos import list_photos, read_photo
+from pipeline.backends.selection import BACKENDS
 from pipeline.config.schema import Images
 from pipeline.frontends.yaml.weights import download
 from pipeline.runtime.engine import Engine
+from pipeline.runtime.gpu import find_gpu
 from pipeline.stages.build import start_engine
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -152,6 +158,11 @@ def _weights(model: str, scratch: Path, swin_t_weights: Path | None) -> Path:
     return scratch / f"{model}.safetensors"
 
 
+def _tensorrt_here() -> str | None:
+    gpu, editions = find_gpu(), (BACKENDS["tensorrt"], BACKENDS["tensorrt-rtx"])
+    return next((one.name for one in editions if not (one.cannot_build(gpu) or one.cannot_run(gpu))), None)
+
+
 def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     weights = {model: _weights(model, scratch, swin_t_weights) for model in {case.model for case in cases}}
@@ -162,12 +173,9 @@ def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> It
     }
 
     @functools.cache
-    def engine(model: str, precision: str) -> Engine:
-        return start_engine(
-            pipeline.compile(
-                CONFIGS / MODELS[model][0], {"weights": weights[model], "precision": precision, "backend": "cuda"}
-            )
-        )
+    def engine(model: str, precision: str, backend: str = "cuda", impl: str = "plugin") -> Engine:
+        keys = {"weights": weights[model], "precision": precision, "backend": backend, "impl": impl}
+        return start_engine(pipeline.compile(CONFIGS / MODELS[model][0], keys))
 
     references = {model: timm_model(model, path) for model, path in weights.items()}
     memory = {case: {form: peer.memory for form, peer in forms.items()} for case, forms in peers.items()}
@@ -178,9 +186,16 @@ def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> It
         pairs = zip(ours(**inputs).values(), expected if case.model == "backbone" else [expected], strict=True)
         error = max(checked(relative_error(*pair), DEFAULTS[case.precision][0], str(case)) for pair in pairs)
         rivals: Mapping[str, Timer] = peers.get(case) or {"fp16": engine_timer(engine(case.model, "fp16"), inputs)}
-        times = medians({"ours": engine_timer(ours, inputs), **rivals})
+        native: dict[str, Timer] = {}
+        if case in peers and (edition := _tensorrt_here()):
+            try:
+                native[edition] = engine_timer(engine(case.model, "fp16", edition, "native"), inputs)
+            except pipeline.PipelineError as failure:
+                warnings.warn(f"{case}: {edition} is left out: {failure}", stacklevel=1)
+        times = medians({"ours": engine_timer(ours, inputs), **rivals, **native})
         best = min(rivals, key=times.__getitem__)
-        notes = {"MiB": ours.time(inputs, 0, 1).device_bytes >> 20}
+        notes: dict[str, float] = {"MiB": ours.time(inputs, 0, 1).device_bytes >> 20}
         notes |= {"peer MiB": memory[case][best] >> 20} if case in peers else {}
+        notes |= {f"native {name} ms": round(times[name], 3) for name in native}
         label = f"torch.compile ({best})" if case in peers else "our fp16"
         yield Result(str(case), times["ours"], label, times[best], error, notes)
