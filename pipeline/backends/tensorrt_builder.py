@@ -2,17 +2,16 @@
 
 import json
 import logging
-import os
 import re
 import signal
 import subprocess
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from pipeline.backends.backend import Backend
 from pipeline.backends.tensorrt_worker import RECORD, Job
+from pipeline.backends.workers import worker_command, worker_environment
 from pipeline.base.dims import concrete
 from pipeline.base.errors import InputError, MachineError, PipelineError
 from pipeline.base.files import cache_dir, digest
@@ -52,7 +51,7 @@ def build_engine(
         str(cache) if cache else None,
         file.name,
     )
-    run_worker([sys.executable, "-P", "-m", Job.__module__, str(os.getpid())], job)
+    run_worker(worker_command(Job.__module__), job)
 
 
 def _corner_shapes(network: Network, profile: Mapping[str, Range]) -> dict[str, list[tuple[int, ...]]]:
@@ -92,14 +91,13 @@ def _distinct(messages: Iterable[str]) -> list[str]:
 
 
 def run_worker(command: Sequence[str], job: Job) -> None:
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         command,
         input=json.dumps(asdict(job)),
         capture_output=True,
         text=True,
         errors="replace",
-        env=os.environ | {"PYTHONPATH": path},
+        env=worker_environment(),
     )
     messages = _read_messages(done.stderr)
     if done.returncode == 0:

@@ -3,12 +3,9 @@
 Each warning and error is written to standard error at once, as a line that `RECORD` starts, so a crash loses none.
 """
 
-import ctypes
 import json
 import logging
-import os
 import re
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from pipeline.backends.workers import die_with
 from pipeline.base.errors import InputError, PipelineError, needing_space
 from pipeline.base.files import write_atomically
 from pipeline.bundle.bundle import ENGINE_FILE, NETWORK_FILE, PLUGINS_FOLDER
@@ -97,13 +95,6 @@ def _refusal(error: Any) -> str:
 
 def _read_timings(config: Any, path: Path) -> Any:
     return config.create_timing_cache(path.read_bytes() if path.exists() else b"") or config.create_timing_cache(b"")
-
-
-def die_with(parent: int) -> None:
-    """Has this process killed when its parent dies, or it would write its engine into the next build's folder."""
-    ctypes.CDLL(None).prctl(1, ctypes.c_ulong(signal.SIGKILL))  # PR_SET_PDEATHSIG
-    if os.getppid() != parent:
-        sys.exit(1)
 
 
 class _Records(logging.Handler):

@@ -111,6 +111,24 @@ class Profile:
         return next(shape for shape in self.shapes if shape.dims == self.ops_dims)
 
 
+@dataclass(frozen=True)
+class BackendTrial:
+    """One back end's latency at the opt shapes, or how it failed. A negative exit code is the signal that ended it."""
+
+    backend: str
+    ms: float | None
+    failure: str | None = None
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    """How trying two back ends settled `backend: auto`. `kept` is None if both failed."""
+
+    kept: str | None
+    trials: Sequence[BackendTrial]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report(Summary):
     size_bytes: int
@@ -122,6 +140,7 @@ class Report(Summary):
     profile: Profile | None
     not_run: Mapping[str, str]
     config: Mapping[str, Any]
+    backend_choice: BackendChoice | None = None
 
     def errors(self) -> list[tuple[str, OutputError]]:
         """Returns each output's name and error, for every case that was checked."""

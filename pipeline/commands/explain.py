@@ -8,12 +8,14 @@ from typing import Any
 from pipeline.backends.backend import Backend
 from pipeline.backends.selection import BACKENDS, refusals, with_possible_impls
 from pipeline.base.errors import MachineError
+from pipeline.base.logging import note
 from pipeline.config.schema import EIGHT_BIT
 from pipeline.ir.network import Network, Node
 from pipeline.passes.lowering import Capabilities, lower, with_runnable_precisions
 from pipeline.report.tables import Table
 from pipeline.runtime.gpu import find_gpu
-from pipeline.stages.compile import choose_backend, lowered_for, target_for
+from pipeline.stages.compile import lowered_for, target_for
+from pipeline.stages.contest import contenders
 from pipeline.stages.validate import Validated, validate
 
 
@@ -63,10 +65,13 @@ def _backend(validated: Validated) -> Backend:
     if named := BACKENDS.get(validated.config.settings.backend):
         return named
     try:
-        return choose_backend(validated)
+        first, *others = contenders(validated)
     except MachineError:
         gpu = find_gpu()
         return min(BACKENDS.values(), key=lambda b: (bool(b.cannot_build(gpu)), len(refusals(validated.network, b))))
+    for other in others:
+        note("explain", f"a build also tries {other.name}, and keeps the faster; --set backend={other.name} shows it")
+    return first
 
 
 def _lowered_around(validated: Validated, backend: Backend, refused: Collection[str]) -> Network:

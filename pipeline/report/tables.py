@@ -84,6 +84,14 @@ def op_table(profile: Profile, limit: int) -> Table:
 def remarks(report: Report) -> list[str]:
     """Returns what the tables do not show."""
     found = [f"failed verification: {report.failure}"] if report.failure else []
+    if choice := report.backend_choice:
+        outcomes = [
+            f"{trial.backend} failed ({trial.failure})"
+            if trial.ms is None
+            else f"{trial.backend} took {trial.ms:.3f} ms"
+            for trial in choice.trials
+        ]
+        found.append(f"backend: auto kept {report.backend}: {'; '.join(outcomes)}")
     if share := report.eight_bit_share:
         found.append(f"{share:.1%} of the products' arithmetic runs in 8 bits")
     for precision in sorted(set(report.raised.values())):

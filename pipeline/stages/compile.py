@@ -74,8 +74,8 @@ def lowered_for(validated: Validated, backend: Backend) -> Network:
     return lower(network, backend.capabilities, target_for(settings), settings.builder.fuse)
 
 
-def compile_plugins(validated: Validated) -> Compiled:
-    backend = choose_backend(validated)
+def compile_plugins(validated: Validated, backend: Backend | None = None) -> Compiled:
+    backend = backend or choose_backend(validated)
     network = with_runnable_precisions(validated.network, backend.capabilities)
     return _compile(replace(validated, network=network), backend)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeline.accuracy.footprint import check_device_memory, check_host_memory
+from pipeline.backends.backend import Backend
 from pipeline.base.errors import InputError, MachineError, needing_space
 from pipeline.base.files import write_json
 from pipeline.base.logging import note, progress
@@ -22,6 +23,7 @@ from pipeline.passes.precision import eight_bit_share, with_precisions
 from pipeline.runtime.gpu import Gpu
 from pipeline.stages.build import build_bundle, fingerprint
 from pipeline.stages.compile import Compiled, compile_plugins
+from pipeline.stages.contest import Chosen, Job, settle_backend
 from pipeline.stages.measure import settle
 from pipeline.stages.profile import profile_bundle, profile_key, trace_errors
 from pipeline.stages.validate import Validated, validate
@@ -49,28 +51,30 @@ def run(
     """Returns the published bundle. `engine` does all that the machine allows, and `profile` always measures afresh."""
     validated = validate(config, overrides)
     note("validate", f"{config}: {len(validated.network.nodes)} ops")
-    compiled = _compile(goal, validated)
     if not out and not validated.config.name.strip("."):
         raise InputError(f"{config} gives no name for the bundle's folder; set `name`, or pass --out")
     out = Path(out or Path("build", validated.config.name)).resolve()
 
-    with publishing.staging(out) as folder:
-        stamp = fingerprint(compiled)
-        old = _reusable(goal, compiled, stamp, out)
-        if old and _is_finished(goal, old):
-            note("build", "nothing changed; the results below are those stored in the bundle")
-            return old.bundle
-        draft = _build(compiled, old, folder)
-        if _must_verify(goal, compiled, draft.report):
-            draft = _verify(compiled, draft, out)
-        if _must_profile(goal, compiled, draft.report):
-            draft = replace(draft, report=replace(draft.report, profile=profile_bundle(draft.compiled, draft.bundle)))
-        return publishing.publish(_finish(draft, stamp), out, validated.files())
+    with settle_backend(validated, Job(config, overrides or {}, out)) as chosen:
+        compiled = _compile(goal, validated, chosen.backend)
+        with publishing.staging(out) as folder:
+            stamp = fingerprint(compiled)
+            old = _reusable(goal, compiled, stamp, chosen.bundle or out)
+            if old and _is_finished(goal, old, chosen):
+                note("build", "nothing changed; the results below are those stored in the bundle")
+                return old.bundle
+            draft = _build(compiled, old, chosen, folder)
+            if _must_verify(goal, compiled, draft.report):
+                draft = _verify(compiled, draft, out)
+            if _must_profile(goal, compiled, draft.report):
+                profile = profile_bundle(draft.compiled, draft.bundle)
+                draft = replace(draft, report=replace(draft.report, profile=profile))
+            return publishing.publish(_finish(draft, stamp, chosen), out, validated.files())
 
 
-def _compile(goal: Goal, validated: Validated) -> Compiled:
+def _compile(goal: Goal, validated: Validated, backend: Backend) -> Compiled:
     """Compiles the plugins, and refuses a goal that this machine cannot reach."""
-    compiled = compile_plugins(validated)
+    compiled = compile_plugins(validated, backend)
     if isinstance(compiled.gpu, Gpu):
         check_device_memory(compiled.network, compiled.gpu)
     if goal != "build" or isinstance(compiled.gpu, Gpu):  # tuning draws samples too
@@ -82,7 +86,7 @@ def _compile(goal: Goal, validated: Validated) -> Compiled:
 
 
 def _reusable(goal: Goal, compiled: Compiled, stamp: str, out: Path) -> _Draft | None:
-    """Returns the published bundle, if its engine is the one that would be built."""
+    """Returns the bundle in `out`, if its engine is the one that would be built."""
     try:
         bundle = Bundle.open(out)
         if bundle.manifest.fingerprint != stamp or not (out / PAGE_FILE).exists():
@@ -109,9 +113,9 @@ def _must_profile(goal: Goal, compiled: Compiled, report: Report) -> bool:
     return goal == "profile" or (goal == "engine" and isinstance(compiled.gpu, Gpu) and stale)
 
 
-def _is_finished(goal: Goal, old: _Draft) -> bool:
+def _is_finished(goal: Goal, old: _Draft, chosen: Chosen) -> bool:
     pending = _must_verify(goal, old.compiled, old.report) or _must_profile(goal, old.compiled, old.report)
-    return not pending and old.report.config == _config(old.compiled)
+    return not pending and (old.report.config, old.report.backend_choice) == (_config(old.compiled), chosen.record)
 
 
 def _config(compiled: Compiled) -> dict[str, Any]:
@@ -123,12 +127,12 @@ def _with_raised(compiled: Compiled, raised: Mapping[str, str]) -> Compiled:
     return compiled.variant(with_precisions(compiled.validated.network, raised)) if raised else compiled
 
 
-def _build(compiled: Compiled, old: _Draft | None, folder: Path) -> _Draft:
+def _build(compiled: Compiled, old: _Draft | None, chosen: Chosen, folder: Path) -> _Draft:
     if not old:
         draft = _build_afresh(compiled, {}, folder)
         note("build", f"built for {compiled.backend.name}")
         return draft
-    note("build", "nothing changed in the engine")
+    note("build", "the engine is the one that was tried" if chosen.bundle else "nothing changed in the engine")
     return _Draft(_with_raised(compiled, old.report.raised), publishing.copy_bundle(old.bundle, folder), old.report)
 
 
@@ -215,7 +219,7 @@ def _write_report(bundle: Bundle, report: Report) -> None:
     write_page(bundle.path / PAGE_FILE, report, bundle.manifest)
 
 
-def _finish(draft: _Draft, stamp: str) -> Bundle:
+def _finish(draft: _Draft, stamp: str, chosen: Chosen) -> Bundle:
     """Settles the verdict, and writes the report and then the manifest."""
     manifest, verification, gpu = draft.bundle.manifest, draft.report.verification, draft.compiled.gpu
     if verification:  # only passing clears a failure
@@ -224,6 +228,7 @@ def _finish(draft: _Draft, stamp: str) -> Bundle:
     cause = gpu if isinstance(gpu, str) else "the stage was not asked for"
     done = {"verify on a GPU": verification and verification.mode == "gpu", "profile": draft.report.profile}
     not_run = {stage: cause for stage, result in done.items() if not result}
-    _write_report(bundle, replace(draft.report, **manifest.summary(), not_run=not_run, config=_config(draft.compiled)))
+    report = replace(draft.report, **manifest.summary(), not_run=not_run, backend_choice=chosen.record)
+    _write_report(bundle, replace(report, config=_config(draft.compiled)))
     bundle.write_manifest()
     return bundle

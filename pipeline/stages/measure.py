@@ -9,6 +9,7 @@ import json
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import replace
+from pathlib import Path
 
 from pipeline.backends.tensorrt import TensorRT
 from pipeline.base.errors import PipelineError, VerificationError
@@ -17,7 +18,7 @@ from pipeline.base.logging import note
 from pipeline.base.targets import Target
 from pipeline.bundle.bundle import Bundle
 from pipeline.bundle.manifest import ImplSearch, ImplTrial
-from pipeline.bundle.records import dump, load
+from pipeline.bundle.records import Record, dump, load
 from pipeline.bundle.report import Verification
 from pipeline.compiler.scratch import scratch_folder
 from pipeline.ir.network import Network
@@ -25,6 +26,7 @@ from pipeline.passes.lowering import lower
 from pipeline.runtime.engine import Engine
 from pipeline.stages.build import build_bundle, fingerprint
 from pipeline.stages.compile import Compiled
+from pipeline.stages.validate import Validated
 from pipeline.stages.verify import verification_key, verifier_for
 
 GAIN = 0.98
@@ -100,12 +102,12 @@ def search(families: Mapping[str, frozenset[str]], default: frozenset[str], tria
     return ImplSearch(sorted(best), kept, list(trials.values()))
 
 
-def latency(compiled: Compiled, bundle: Bundle) -> float:
+def latency(validated: Validated, bundle: Bundle) -> float:
     """Returns the geometric mean over the profiles of the median at the opt shapes."""
-    engine, samples, settings = Engine(bundle), compiled.validated.samples(), compiled.validated.config.settings.profile
+    engine, samples, settings = Engine(bundle), validated.samples(), validated.config.settings.profile
     return statistics.geometric_mean(
         statistics.median(engine.time(samples.draw(case.dims), settings.warmup, settings.runs).milliseconds)
-        for case in compiled.network.domain.cases(["opt"])
+        for case in validated.network.domain.cases(["opt"])
     )
 
 
@@ -113,11 +115,23 @@ def try_engine(compiled: Compiled, to_beat: float) -> float:
     """Builds an engine and returns its latency in ms. It is verified only if it is faster than `to_beat`."""
     with scratch_folder() as folder:
         bundle = build_bundle(compiled, folder)
-        if (ms := latency(compiled, bundle)) < to_beat:
+        if (ms := latency(compiled.validated, bundle)) < to_beat:
             outcome = verifier_for(compiled).check(compiled, bundle)
             if not isinstance(outcome, Verification):
                 raise VerificationError(outcome.message)
         return ms
+
+
+def read_cached(kind: type[Record], path: Path) -> Record | None:
+    """Returns the record that `write_cached` stored, or None if it is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        stored, checksum = json.loads(path.read_bytes())
+        return load(kind, stored) if checksum == digest(stored) else None
+    return None
+
+
+def write_cached(path: Path, record: object) -> None:
+    write_json(path, [dump(record), digest(dump(record))])
 
 
 def settle(compiled: Compiled) -> Compiled:
@@ -132,17 +146,14 @@ def settle(compiled: Compiled) -> Compiled:
         note("measure", "nothing to measure: no op with two forms is left to impl: auto")
         return compiled
     key = digest(fingerprint(compiled), verification_key(compiled), settings.profile)
-    path, found = cache_dir("impl") / f"{key[:32]}.json", None
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        stored, checksum = json.loads(path.read_bytes())
-        found = load(ImplSearch, stored) if checksum == digest(stored) else None
-    if not found:
+    path = cache_dir("impl") / f"{key[:32]}.json"
+    if not (found := read_cached(ImplSearch, path)):
         as_plugins = {name for node in compiled.network.nodes if node.impl == "plugin" for name in node.covers}
         found = search(
             families,
             frozenset(as_plugins & _open_ops(source)),
             lambda plugins, to_beat: try_engine(compiled.variant(with_plugins(source, plugins)), to_beat),
         )
-        write_json(path, [dump(found), digest(dump(found))])
+        write_cached(path, found)
     note("measure", f"kept {found.kept}" if found.kept else "no candidate verified, so the default stays")
     return replace(compiled.variant(with_plugins(source, set(found.plugins))), impl_search=found)
