@@ -10,6 +10,7 @@ params:
   size: 224
   depth: 12
   heads: 12
+  epsilon: 1e-6
 
 dims:
   batch: {min: 1, opt: 32, max: 128}
@@ -32,7 +33,7 @@ blocks:
 
   transformer:
     ops:
-      - {name: norm1, op: layer_norm, attrs: &norm {epsilon: 1e-6}}
+      - {name: norm1, op: layer_norm, attrs: &norm {epsilon: $(epsilon)}}
       - {name: attn, block: attention}
       - {name: add1, op: add, inputs: [x, attn]}
       - {name: norm2, op: layer_norm, attrs: *norm}

@@ -71,7 +71,8 @@ def test_resnet_and_vit_agree_with_timm(tmp_path, name, form):
     seed(model, lambda: model(image))
     save_file(model.state_dict(), tmp_path / "w.safetensors")
     path, keys = ROOT / f"configs/{name}.yaml", {"weights": tmp_path / "w.safetensors", "backend": "cuda"}
-    keys |= {"builder.tune": False, "params": {"size": 64, **params}, "dims.batch": {"min": 1, "opt": 2, "max": 4}}
+    keys |= {"builder.tune": False, "params.size": 64, "dims.batch": {"min": 1, "opt": 2, "max": 4}}
+    keys |= {f"params.{key}": value for key, value in params.items()}
     assert not any(node.is_a("BatchNormalization") for node in pipeline.validate(path, keys).network.nodes)
     if form == "engine":
         assert error_of(start_engine(pipeline.compile(path, keys))(image=image.numpy())["logits"], model(image)) < 5e-3

@@ -18,6 +18,7 @@ from tests.frontends.models import from_text
 from tests.harness import PYTHONPATH, ROOT
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
+TUTORIAL = "docs/tutorial.md"  # tests/test_tutorial.py runs it
 # These take minutes or the network. .ci/run runs the make commands, and tests/test_wheel.py tries the package.
 ELSEWHERE = r"make |pip |python -m benchmarks|.*\b(configs|build)/swin"
 
@@ -42,7 +43,7 @@ def test_the_op_reference_is_current():
 
 
 @pytest.mark.parametrize("where", ["here", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != TUTORIAL])
 def test_a_pages_commands_run_in_order(folder, page, where):
     if page == "docs/custom-ops.md":
         for language, suffix in (("yaml", "yaml"), ("cuda", "cu"), ("python", "py")):

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+from tests.classifiers import saved_by_transformers
 from tests.harness import ROOT
 
 
@@ -20,9 +21,16 @@ def test_the_wheel_builds_an_engine_away_from_the_checkout(tmp_path):
     assert any(name.endswith("licenses/LICENSE") for name in held)
 
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "TRT_PIPELINE_CACHE": str(tmp_path / "cache")}
-    for command in (["examples"], ["engine", "configs/ops/reverse_roll.yaml", "--set", "backend=cuda"]):
+    saved_by_transformers(tmp_path / "tuned", "swin")
+    for command in (
+        ["examples"],
+        ["engine", "configs/ops/reverse_roll.yaml", "--set", "backend=cuda"],
+        ["init", "tuned"],
+        ["reference", "tuned.yaml", "--input", "configs/photos/coffee.jpg"],
+    ):
         arguments = [sys.executable, "-m", "pipeline", *command]
         done = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
+    assert done.stdout.count("%  kind ") == 5 and "site" not in (tmp_path / "tuned.yaml").read_text()
     records = "".join(path.read_text() for path in (tmp_path / "cache/plugins").glob("*.json"))
     assert "site/pipeline/plugin_src" in records and str(ROOT / "plugin_src") not in records

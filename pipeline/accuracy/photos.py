@@ -1,16 +1,24 @@
-"""Reads a folder of photos as network inputs."""
+"""Reads photos as network inputs, with the same pixels as the PIL transforms of torchvision and transformers."""
 
+import contextlib
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from pipeline.base.errors import InputError
+from pipeline.base.specs import Spec
+from pipeline.bundle.manifest import Preprocessing
 from pipeline.config.schema import Images
 
+Photo = Path | Image.Image
+Options = Images | Preprocessing
+MAX_RESIZED_PIXELS = 1 << 27
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif", ".heic"}
 
 
@@ -57,31 +65,67 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray((pixels / white * 255).clip(0, 255).round().astype(np.uint8))
 
 
-def _open(path: Path, mode: str) -> Image.Image:
+def _as_displayed(image: Image.Image, mode: str) -> Image.Image:
+    """Returns the image upright, over white where it is transparent, and in this mode."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)
+
+
+def _open(photo: Photo, mode: str) -> Image.Image:
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode[0] in "IF":
-                image = _eight_bit(image)
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert(mode)
+        with contextlib.nullcontext(photo) if isinstance(photo, Image.Image) else Image.open(photo) as image:
+            return _as_displayed(image, mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}") from None
+        raise InputError(f"cannot read the image {photo}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _resized_size(image: Image.Image, height: int, width: int, options: Options) -> tuple[int, int]:
+    """Returns the width and height before the crop, rounded down as in torchvision. They cover the input's."""
+    side = options.resize or 0
+    if options.fit == "squash":
+        return max(width, side), max(height, side)
+    scale = max(Fraction(height, image.height), Fraction(width, image.width), Fraction(side, min(image.size)))
+    return int(image.width * scale), int(image.height * scale)
+
+
+def read_pixels(
+    photo: Photo, shape: tuple[int, ...], options: Options, random: np.random.Generator | None = None
+) -> np.ndarray:
+    """Returns a uint8 crop of shape [C, H, W]: the centre of the photo or, given `random`, a random part of it."""
+    channels, height, width = shape
+    image, method = _open(photo, "RGB" if channels == 3 else "L"), Image.Resampling[options.interpolation.upper()]
+    wide, high = _resized_size(image, height, width, options)
+    if random:
+        zoom, across, down = random.uniform(1, 1.5), random.random(), random.random()
+        box_width, box_height = image.width * width / wide / zoom, image.height * height / high / zoom
+        left, top = across * (image.width - box_width), down * (image.height - box_height)
+        image = image.resize((width, height), method, (left, top, left + box_width, top + box_height))
+    elif wide * high > MAX_RESIZED_PIXELS:
+        raise InputError(f"the image {photo} would be {wide:,} x {high:,} before it is cropped, which is too large")
+    else:
+        rounded = math.floor if options.crop_offset == "floor" else round
+        left, top = rounded((wide - width) / 2), rounded((high - height) / 2)
+        image = image.resize((wide, high), method).crop((left, top, left + width, top + height))
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
 def read_photo(
-    path: Path, shape: tuple[int, ...], options: Images, random: np.random.Generator | None = None
+    photo: Photo, shape: tuple[int, ...], options: Options, random: np.random.Generator | None = None
 ) -> np.ndarray:
-    """Returns a normalised [C, H, W] crop: the centre of the photo or, given `random`, a random part of it."""
-    channels, height, width = shape
-    image = _open(path, "RGB" if channels == 3 else "L")
-    scale = max(height / image.height, width / image.width, (options.resize or 0) / min(image.size))
-    across, down = 0.5, 0.5
-    if random:
-        scale, across, down = scale * random.uniform(1, 1.5), random.random(), random.random()
-    box_width, box_height = min(width / scale, image.width), min(height / scale, image.height)
-    left, top = across * (image.width - box_width), down * (image.height - box_height)
-    image = image.resize((width, height), Image.Resampling.BICUBIC, (left, top, left + box_width, top + box_height))
-    pixels = np.asarray(image, np.float32).reshape(height, width, channels) / 255
-    return ((pixels - np.array(options.mean, np.float32)) / np.array(options.std, np.float32)).transpose(2, 0, 1)
+    """Returns the crop of `read_pixels`, normalised in float32."""
+    mean, std = (np.array(values, np.float32)[:, None, None] for values in (options.mean, options.std))
+    return (read_pixels(photo, shape, options, random).astype(np.float32) / 255 - mean) / std
+
+
+def photo_row(
+    photo: Photo, spec: Spec, shape: tuple[int, ...], image: Preprocessing, random: np.random.Generator | None = None
+) -> np.ndarray:
+    """Returns a photo as one sample of an input, in `shape`. A uint8 input is normalised by the network itself."""
+    read = read_photo if spec.floating else read_pixels
+    if image.layout == "NCHW":
+        return read(photo, shape, image, random)
+    return read(photo, (shape[2], *shape[:2]), image, random).transpose(1, 2, 0)

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.accuracy.photos import list_photos, pick_photos, read_photo
+from pipeline.accuracy.photos import list_photos, photo_row, pick_photos
 from pipeline.accuracy.seeded import seeded_values
 from pipeline.base.arrays import NpzFile
 from pipeline.base.dtypes import numpy_dtype
 from pipeline.base.errors import InputError, suggest
 from pipeline.base.files import digest, file_digest
 from pipeline.config.load import Config
+from pipeline.frontends.images import preprocessing_for
 from pipeline.ir import Network, Spec, concrete
 from pipeline.passes.integers import Role, input_roles
 
@@ -42,20 +43,9 @@ class Samples:
             self._open_archive(data)
 
     def _open_photos(self, folder: Path) -> None:
-        images = {name: axis for name, spec in self.inputs.items() if (axis := _channel_axis(spec))}
-        if len(images) > 1:  # the others may be masks
-            images = {name: axis for name, axis in images.items() if self.inputs[name].floating}
-        if len(images) != 1:
-            layouts = "[N, C, H, W] or [N, H, W, C], where C is 1 or 3"
-            raise InputError(
-                f"photos need exactly one floating or uint8 input of {layouts}, but there are {len(images)}"
-            )
-        ((name, axis),) = images.items()
-        options, channels = self.config.settings.images, self.inputs[name].shape[axis]
-        if not {len(options.mean), len(options.std)} <= {1, channels}:
-            raise InputError(f"images.mean and images.std must have 1 or {channels} values, to suit '{name}'")
+        self.preprocessing = preprocessing_for(self.inputs, self.config.settings.images)
         self.photos = list_photos(folder)
-        self.counts[name] = len(self.photos)
+        self.counts[self.preprocessing.input] = len(self.photos)
 
     def _open_archive(self, path: Path) -> None:
         self.archive = NpzFile(path)
@@ -107,33 +97,17 @@ class Samples:
             for item in photos if self.photos else self.archive.rows(name, picked):
                 yield turn, item
 
-    def _photo(self, path: Path, spec: Spec, shape: tuple[int, ...], varied: bool) -> np.ndarray:
-        channels_last, options = _channel_axis(spec) == 3, self.config.settings.images
-        if not spec.floating:  # the network normalises the pixels itself
-            options = options.model_copy(update={"mean": (0.0,), "std": (1 / 255,)})
-        planes = (shape[2], *shape[:2]) if channels_last else shape
-        photo = read_photo(path, planes, options, self.random if varied else None)
-        photo = photo if spec.floating else photo.round()
-        return photo.transpose(1, 2, 0) if channels_last else photo
-
     def _row(self, name: str, spec: Spec, shape: tuple[int, ...]) -> np.ndarray:
         turn, item = next(self._streams[name])
         self.used[name] += 1
         if self.photos:
-            return self._photo(item, spec, shape, varied=turn > 0)
+            return photo_row(item, spec, shape, self.preprocessing, self.random if turn else None)
         row = checked_values(np.asarray(item), spec, f"'{name}' in {self.data}")
         if row.shape != shape:  # a dynamic axis is cut or tiled
             row = row[np.ix_(*(np.arange(want) % have for want, have in zip(shape, row.shape, strict=True)))]
         if turn and shape:  # the same values in other places, so that they stay valid
             row = np.roll(row, turn if row.ndim == 1 else (turn // shape[-1], turn), tuple(range(row.ndim))[-2:])
         return row
-
-
-def _channel_axis(spec: Spec) -> int | None:
-    """Returns the axis that holds the colours, if the input can take photos."""
-    if spec.rank != 4 or not (spec.floating or spec.dtype == "uint8"):
-        return None
-    return next((axis for axis in (1, 3) if spec.shape[axis] in (1, 3)), None)
 
 
 def pick_rows(count: int, limit: int, random: np.random.Generator) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reading and writing `.npz` files."""
+"""Reading and writing NumPy's `.npz` and `.npy` files."""
 
 import contextlib
 import io
@@ -16,6 +16,8 @@ from pipeline.base.errors import InputError
 from pipeline.base.files import write_atomically
 
 RESULTS_MARK = b"trt-pipeline results"
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".tar")
+"""PyTorch's checkpoints have these. They hold arrays too, but only PyTorch may open them."""
 
 
 class NpzFile:
@@ -75,14 +77,22 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     return {name: archive.read(name) for name in archive.names}
 
 
-def check_replaceable(path: Path, source: Path, names: Collection[str]) -> None:
-    """Raises InputError unless results with these names, computed from `source`, can go to `path` with nothing lost.
+def read_npy(path: Path) -> np.ndarray:
+    try:
+        with path.open("rb") as file:
+            return _native(np.lib.format.read_array(file, allow_pickle=False))
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read {path} as an .npy file: {error}") from None
+
+
+def check_replaceable(path: Path, sources: Iterable[Path], names: Collection[str]) -> None:
+    """Raises InputError unless results with these names, computed from `sources`, can go to `path` with nothing lost.
 
     They may replace an empty file, or earlier results.
     """
     if not path.is_file() or not path.stat().st_size:
         return
-    if path.samefile(source):
+    if any(source.exists() and path.samefile(source) for source in sources):
         raise InputError(f"--output {path} is the input file; choose another name")
     with contextlib.suppress(InputError):
         archive = NpzFile(path)

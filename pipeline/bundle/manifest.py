@@ -11,6 +11,33 @@ from pipeline.bundle.signature import Signature
 Verdict = Literal["failed", "no", "simulated", "gpu"]
 TRUST: tuple[Verdict, ...] = get_args(Verdict)
 """The values of `verified`, the weakest first."""
+Fit = Literal["crop", "squash"]
+Interpolation = Literal["bicubic", "bilinear", "lanczos", "nearest"]
+CropOffset = Literal["round", "floor"]
+Activation = Literal["softmax", "sigmoid", "none"]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a photo becomes a sample of `input`. The fields after `layout` are the config's `images`."""
+
+    input: str
+    layout: Literal["NCHW", "NHWC"]
+    resize: int | None
+    fit: Fit
+    interpolation: Interpolation
+    crop_offset: CropOffset
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Says that `output` holds a score for each class, which `activation` turns into a probability."""
+
+    output: str
+    activation: Activation
+    labels: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +102,8 @@ class Manifest(Signature, Summary):
     """The checksum of each file."""
     synchronizing_op: str | None = None
     """An op for which the engine waits on the host, so that it cannot be captured as a CUDA graph."""
+    preprocessing: Preprocessing | None = None
+    classes: Classes | None = None
     fingerprint: str | None = None
     """A digest of all that went into the engine."""
 

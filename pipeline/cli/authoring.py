@@ -6,19 +6,33 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli.common import Config, Json, Set, app, overrides_of, reporting
+from pipeline.base.errors import InputError
+from pipeline.cli.common import Config, Json, Set, app, reporting, settings_of
 
 
 @app.command()
 def init(
-    model: Annotated[Path, typer.Argument(help="The ONNX file.")],
+    model: Annotated[
+        str, typer.Argument(help="An ONNX file, a checkpoint, a Hugging Face folder or hf://owner/model.")
+    ],
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path(),
+    like: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The Hugging Face model that a checkpoint was fine-tuned from.")
+    ] = None,
+    heads: Annotated[
+        int | None, typer.Option(min=1, help="The number of heads, for a ViT with no config.json.")
+    ] = None,
 ) -> None:
-    """Write a config for an ONNX model, named after it."""
-    from pipeline.commands import initialize
+    """Write a config for an ONNX model, or for a Swin, ViT or ResNet checkpoint, named after it."""
+    from pipeline.commands import initialize, initialize_checkpoint
 
     with reporting():
-        path, remark = initialize.init(model, out)
+        if initialize_checkpoint.is_checkpoint(model):
+            path, remark = initialize_checkpoint.init_checkpoint(model, out, like, heads)
+        elif like or heads or model.startswith("hf://"):
+            raise InputError("an ONNX model must be a local file, and takes neither --like nor --heads")
+        else:
+            path, remark = initialize.init(Path(model), out)
         print(*filter(None, [f"wrote {path}", remark, f"next: trt-pipeline engine {shlex.quote(str(path))}"]), sep="\n")
 
 
@@ -29,7 +43,7 @@ def explain(config: Config, assignments: Set = None, as_json: Json = False) -> N
     from pipeline.report.terminal import print_table
 
     with reporting(as_json) as emit:
-        tables = explain(config, overrides_of(assignments))
+        tables = explain(config, settings_of(config, assignments))
         emit({"tables": tables})
         for table in tables:
             print_table(table)

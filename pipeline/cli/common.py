@@ -23,11 +23,13 @@ app = typer.Typer(
     rich_markup_mode="rich" if sys.stdout.isatty() and sys.stderr.isatty() else None,
 )
 
-Config = Annotated[Path, typer.Argument(help="The YAML file.")]
+Config = Annotated[Path, typer.Argument(help="The YAML file, or an ONNX file.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes one key of the config.")]
 Out = Annotated[Path | None, typer.Option(help="The bundle's folder.", show_default="build/NAME")]
-Input = Annotated[Path, typer.Option("--input", help="An .npz file keyed by input name.")]
-Output = Annotated[Path, typer.Option(help="The .npz file to write.")]
+Input = Annotated[
+    list[Path], typer.Option("--input", help="Photos or folders of them, an .npy file, or an .npz keyed by input name.")
+]
+Output = Annotated[Path | None, typer.Option(help="The .npz file to write.", show_default="print the results")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and send the text to standard error.")]
 
 
@@ -92,3 +94,10 @@ def overrides_of(assignments: list[str] | None) -> dict[str, Any]:
     from pipeline.config.layers import parse_assignments
 
     return parse_assignments(assignments or [])
+
+
+def settings_of(config: Path, assignments: list[str] | None) -> dict[str, Any]:
+    """Returns the overrides for a command that may be given an ONNX file in place of a config."""
+    from pipeline.commands.onnx_defaults import with_defaults
+
+    return with_defaults(config, overrides_of(assignments))

@@ -1,13 +1,12 @@
-"""The commands that build a config, and run the result."""
+"""The commands that build a config, and compare builds."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import pipeline
-from pipeline.cli.common import Config, Input, Json, Out, Output, Set, app, overrides_of, reporting
+from pipeline.cli.common import Config, Json, Out, Set, app, overrides_of, reporting, settings_of
 
 
 def _add_stage(goal: Any, description: str) -> None:
@@ -18,17 +17,9 @@ def _add_stage(goal: Any, description: str) -> None:
         from pipeline.stages.flow import run
 
         with reporting(as_json) as emit:
-            bundle = run(goal, config, overrides_of(assignments), out)
+            bundle = run(goal, config, settings_of(config, assignments), out)
             emit({"bundle": str(bundle.path), **dump(bundle.report)})
             print_report(bundle)
-
-
-def _evaluate(compute: Callable[[dict[str, Any]], dict[str, Any]], inputs: Path, output: Path) -> None:
-    from pipeline.base.arrays import check_replaceable, read_npz, write_npz
-
-    results = compute(read_npz(inputs))
-    check_replaceable(output, inputs, results)
-    write_npz(output, results)
 
 
 @app.command()
@@ -77,7 +68,7 @@ def compare(
     from pipeline.report.terminal import print_table
 
     with reporting(as_json) as emit:
-        reports = compare_precisions(config, precision.split(","), overrides_of(assignments), out)
+        reports = compare_precisions(config, precision.split(","), settings_of(config, assignments), out)
         failures = {name: cause for name, cause in reports.items() if isinstance(cause, str)}
         emit({"reports": reports | {name: {"failure": cause} for name, cause in failures.items()}})
         print_table(comparison_table(reports))
@@ -110,19 +101,3 @@ def diff(
         )
         if check and found.regressions:
             raise pipeline.PipelineError(f"{b} fails the check against {a}")
-
-
-@app.command()
-def reference(config: Config, inputs: Input, output: Output, assignments: Set = None) -> None:
-    """Compute the outputs in float32, on the CPU."""
-    with reporting():
-        _evaluate(lambda arrays: pipeline.reference(config, arrays, overrides_of(assignments)), inputs, output)
-
-
-@app.command()
-def run(bundle: Annotated[Path, typer.Argument(help="The bundle's folder.")], inputs: Input, output: Output) -> None:
-    """Run a built bundle on the GPU."""
-    from pipeline.commands.evaluate import run_bundle
-
-    with reporting():
-        _evaluate(lambda arrays: run_bundle(bundle, arrays), inputs, output)

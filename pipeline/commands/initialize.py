@@ -1,17 +1,14 @@
-"""`init`: writes a config for an ONNX file, with ranges that the model was checked to take."""
+"""`init` for an ONNX file: writes a config with ranges that the model was checked to take."""
 
-import json
-import os
-import re
-import tempfile
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from pipeline.base.errors import ConfigError, InputError, shortened
+from pipeline.base.errors import ConfigError, shortened
+from pipeline.base.logging import note
+from pipeline.commands.config_text import HEADING, comment, flow, new_config, path_from, write_config
 from pipeline.commands.range_search import Choice, RangeSearch, Shapes
-from pipeline.config.schema import Range
 from pipeline.frontends.onnx.boundary import file_inputs
 from pipeline.frontends.onnx.building import SizeFailures
 from pipeline.frontends.onnx.dynamic_quantization import REMARK, ROUNDING_OPS
@@ -21,46 +18,38 @@ from pipeline.ir import Network
 from pipeline.passes.integers import input_roles
 from pipeline.stages.validate import validate
 
-_HEADING = "# Build it with `trt-pipeline engine`. `trt-pipeline explain` shows how each node will run."
+PRECISION = "fp16"
 _NEW_EXPORT = "For other sizes, export it with a dynamic batch."
 
 
-def _scalar(text: str) -> str:
-    """Returns YAML that reads back as this text."""
-    plain = re.fullmatch(r"[A-Za-z_./][\w./-]*", text, re.ASCII) and text.lower() not in ("null", "true", "false")
-    return text if plain else json.dumps(text, ensure_ascii=False)
-
-
-def _comment(text: str) -> list[str]:
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return textwrap.wrap(printable, 120, initial_indent="# ", subsequent_indent="#   ")
-
-
-def _range_text(span: Range) -> str:
-    keys = ", ".join(f"{key}: {value}" for key, value in span.model_dump(exclude_defaults=True).items())
-    return str(span.min) if is_fixed(span) else f"{{{keys}}}"
-
-
-def _settings(
-    model: Path, folder: Path, declared: Shapes, shapes: Shapes, ranges: Ranges, rows: Mapping[str, int]
-) -> list[str]:
-    """Returns the config's keys. `rows` holds the size of the table that each index input looks up."""
-    lines = [
-        f"onnx: {_scalar(os.path.relpath(model.parent.resolve() / model.name, folder.resolve()))}",
-        "precision: fp16   # fp32, bf16, or int8 and fp8 with calibration data",
-    ]
-    if ranges:
-        lines += ["", "dims:   # the sizes that the engine takes; it is fastest at opt"]
-        lines += [f"  {name}: {_range_text(span)}" for name, span in ranges.items()]
-    inputs = defaultdict(list)
+def _sizes(declared: Shapes, shapes: Shapes, ranges: Ranges, rows: Mapping[str, int]) -> dict[str, Any]:
+    """Returns the config's `dims` and `inputs`. `rows` holds the size of the table that each index input looks up."""
+    inputs: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, shape in shapes.items():
         if shape != declared[name]:
-            inputs[name].append(f"shape: {list(shape)}")
+            inputs[name]["shape"] = [size if isinstance(size, int) else str(size) for size in shape]
         if name in rows:
-            inputs[name].append(f"range: [0, {rows[name] - 1}]")
-    if inputs:
-        lines += ["", "inputs:   # without data, verification draws values from each range" if rows else "inputs:"]
-        lines += [f"  {_scalar(name)}: {{{', '.join(keys)}}}" for name, keys in inputs.items()]
+            inputs[name]["range"] = [0, rows[name] - 1]
+    dims = {
+        name: span.min if is_fixed(span) else span.model_dump(exclude_defaults=True) for name, span in ranges.items()
+    }
+    return {"dims": dims, "inputs": dict(inputs)}
+
+
+def _lines(model: str, sizes: Mapping[str, Any]) -> list[str]:
+    lines = [
+        HEADING,
+        f"onnx: {flow(model)}",
+        f"precision: {PRECISION}   # fp32, bf16, or int8 and fp8 with calibration data",
+    ]
+    ranged = any("range" in keys for keys in sizes["inputs"].values())
+    headings = {
+        "dims": "dims:   # the sizes that the engine takes; it is fastest at opt",
+        "inputs": "inputs:   # without data, verification draws values from each range" if ranged else "inputs:",
+    }
+    for key, entries in sizes.items():
+        if entries:
+            lines += ["", headings[key], *(f"  {flow(name)}: {flow(entry)}" for name, entry in entries.items())]
     return lines
 
 
@@ -71,7 +60,7 @@ def _examples(shapes: Shapes) -> list[str]:
     lines = [f"# Real samples: {'a folder of images, or ' if photos else ''}an .npz file keyed by input name."]
     lines += [f"# verify: {{data: {data}}}", f"# calibration: {{data: {data}}}"]
     if photos:
-        lines += ["# images: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}"]
+        lines += ["# images: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}", "# labels: labels.txt"]
     lines += ["", "# By the name or the type of a node:", "# overrides:", "#   - {match: Softmax, precision: fp32}"]
     return lines
 
@@ -105,19 +94,41 @@ def _remarks(choice: Choice) -> Iterator[str]:
 
 
 def _search(model: Path, declared: Shapes) -> Choice:
-    with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as name:
-        draft = Path(name) / "draft.yaml"
+    def load(shapes: Shapes, ranges: Ranges) -> Network | None:
+        keys = {"onnx": model, "precision": PRECISION, "builder.recognize": False}
+        try:
+            return validate(model.with_suffix(".onnx"), keys | _sizes(declared, shapes, ranges, {})).network
+        except SizeFailures:
+            raise
+        except ConfigError:
+            return None
 
-        def load(shapes: Shapes, ranges: Ranges) -> Network | None:
-            draft.write_text("\n".join(_settings(model, draft.parent, declared, shapes, ranges, {})), "utf-8")
-            try:
-                return validate(draft, {"builder.recognize": False}).network
-            except SizeFailures:
-                raise
-            except ConfigError:
-                return None
+    return RangeSearch(declared, load).run()
 
-        return RangeSearch(declared, load).run()
+
+def _study(model: Path) -> tuple[Shapes, dict[str, Any], list[str]]:
+    """Returns the shapes that the file declares, the `dims` and `inputs` for it, and remarks on what was chosen."""
+    file = read_model(model)
+    declared = {name: shape or () for name, (_, shape) in file_inputs(file).items()}
+    choice = _search(model, declared)
+    roles = input_roles(choice.network) if choice.network else {}
+    rows = {name: role.rows for name, role in roles.items() if role.kind == "index"}
+    remarks = list(_remarks(choice)) if choice.network else []
+    if any(node.op_type in ROUNDING_OPS for node in file.model.graph):
+        remarks.append(f"{REMARK}.")
+    return declared, _sizes(declared, choice.shapes, choice.ranges, rows), remarks
+
+
+def default_settings(model: Path) -> dict[str, Any]:
+    """Returns the keys that `init` would write besides `onnx`, and tells the user about them."""
+    _, sizes, remarks = _study(model)
+    for remark in [
+        f"{model} has no config, so these defaults hold unless you set others:",
+        f"precision: {PRECISION}.",
+        *remarks,
+    ]:
+        note("init", remark)
+    return {"precision": PRECISION, **sizes}
 
 
 def init(model: Path, folder: Path) -> tuple[Path, str]:
@@ -125,28 +136,8 @@ def init(model: Path, folder: Path) -> tuple[Path, str]:
 
     If no ranges make the model valid, the config is still written, for the user to complete, and the error is raised.
     """
-    path = folder / f"{model.stem}.yaml"
-    if path.exists():
-        raise InputError(f"{path} already exists; move it away, or choose another folder with --out")
-    if "$(" in os.path.relpath(model, folder):
-        raise InputError(f"a config would read the `$(` in {model} as an expression; rename the file")
-    file = read_model(model)
-    declared = {name: shape or () for name, (_, shape) in file_inputs(file).items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    choice = _search(model, declared)
-    roles = input_roles(choice.network) if choice.network else {}
-    rows = {name: role.rows for name, role in roles.items() if role.kind == "index"}
-    remarks = list(_remarks(choice)) if choice.network else []
-    if any(node.op_type in ROUNDING_OPS for node in file.model.graph):
-        remarks.append(f"{REMARK}.")
-    parts = [
-        [_HEADING, *_settings(model, folder, declared, choice.shapes, choice.ranges, rows)],
-        [line for remark in remarks for line in _comment(remark)],
-        _examples(declared),
-    ]
-    path.write_text("\n\n".join("\n".join(lines) for lines in parts if lines) + "\n", "utf-8")
-    try:
-        validate(path)
-    except ConfigError as error:
-        raise InputError(f"wrote {path}, but it does not build yet:\n{error}") from None
+    path, written = new_config(folder, model.stem), path_from(folder, model)
+    declared, sizes, remarks = _study(model)
+    comments = [line for remark in remarks for line in comment(remark)]
+    write_config(path, [_lines(written, sizes), comments, _examples(declared)])
     return path, "\n".join(remarks)

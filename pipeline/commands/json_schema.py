@@ -24,7 +24,7 @@ class Config(Names, Settings):
     """A network for trt-pipeline."""
 
     extends: str | None = None
-    """A config to start from. Mappings merge key by key; lists and scalars are replaced."""
+    """A config to start from: a path, or `shipped:swin.yaml`. Mappings merge; lists and scalars are replaced."""
     inputs: dict[str, Input] = {}
     """The network's inputs, by name."""
     blocks: dict[str, Block] = {}

@@ -6,18 +6,30 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.arrays import PICKLE_SUFFIXES
 from pipeline.base.errors import ConfigError, Problem, Where, suggest
+from pipeline.base.files import shipped
 from pipeline.config.tree import MAX_DEPTH, Map, Seq, read_yaml
 
 MAX_FILE_BYTES = 8 << 20
 MAX_EXTENDS = 32
 COMMAND_LINE = "--set"
+SHIPPED = "shipped:"
+"""`extends: shipped:swin.yaml` names a config that comes with the package, wherever that is installed."""
+
+
+def is_onnx(path: Path) -> bool:
+    """Tells whether a path that stands for a config is an ONNX file. Its config is `onnx: FILE` alone."""
+    return path.suffix.lower() == ".onnx"
 
 
 def read_layers(path: Path, overrides: Mapping[str, Any]) -> tuple[Map, list[Path]]:
     """Returns the merged config, and the resolved path of each file that went into it."""
     files: list[Path] = []
-    tree = _read(path, Where(str(path)), files)
+    where = Where(str(path))
+    if path.suffix.lower() in (".safetensors", *PICKLE_SUFFIXES) or path.parts[:1] == ("hf:",):
+        raise ConfigError(Problem(where, "this is a checkpoint, not a config; `trt-pipeline init` writes one for it"))
+    tree = _placed({"onnx": path.name}, where) if is_onnx(path) else _read(path, where, files)
     for key, value in overrides.items():
         where = Where(COMMAND_LINE, 0, key)
         tree = _assign(tree, key.split("."), _placed(value, where), where)
@@ -63,7 +75,10 @@ def _read(path: Path, asked_at: Where, children: list[Path]) -> Map:
     parent, where = tree.pop("extends"), tree.places["extends"]
     if not isinstance(parent, str):
         raise ConfigError(Problem(where, f"expected the path of one config, found {reprlib.repr(parent)}"))
-    base = _read(resolve_path(parent, where), where, children)
+    path = (
+        shipped("configs") / parent.removeprefix(SHIPPED) if parent.startswith(SHIPPED) else resolve_path(parent, where)
+    )
+    base = _read(path, where, children)
     base.pop("name", None)
     return _merge(base, tree)
 

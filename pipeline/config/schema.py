@@ -1,11 +1,13 @@
 """The keys of a config."""
 
 import keyword
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from pipeline.base.dtypes import DType
+from pipeline.bundle.manifest import Activation, CropOffset, Fit, Interpolation
 from pipeline.config.fields import Identifier, Many, Model, Name, Natural, Positive, SizeField, choice, shorthand
 
 Backend = Literal["auto", "tensorrt", "tensorrt-rtx", "cuda"]
@@ -146,6 +148,31 @@ class Images(Model):
     """The shorter side after resizing, before the centre crop to the input's size. Defaults to no margin."""
     mean: Many[float] = (0.0,)
     std: Many[Annotated[float, Field(gt=0)]] = (1.0,)
+    fit: Annotated[Fit, choice(Fit)] = "crop"
+    """With `squash`, both sides are resized to `resize`, or to the input's, whatever the aspect ratio."""
+    interpolation: Annotated[Interpolation, choice(Interpolation)] = "bicubic"
+    crop_offset: Annotated[CropOffset, choice(CropOffset)] = "round"
+    """How half of an odd margin is rounded: `round` as in torchvision and timm, or `floor` as in transformers."""
+    uint8: bool = False
+    """Whether the engine takes the image as uint8 `[N, H, W, C]`, and normalises it itself."""
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """Leaves out the keys after `std` at their defaults, as calibration files hold a digest of this text."""
+        shown = {"resize", "mean", "std", *self.model_dump(exclude_defaults=True)}
+        return ((key, value) for key, value in super().__repr_args__() if key in shown)
+
+
+class Labels(Model):
+    """The names of a classifier's classes."""
+
+    names: str | tuple[str, ...]
+    """A list; a text file with one on each line; or a Hugging Face `config.json`, as a path or an `hf://` address."""
+    output: str | None = None
+    """The output that holds the scores. Defaults to the one that has a column for each label."""
+    activation: Annotated[Activation, choice(Activation)] | None = None
+    """What turns the scores into probabilities. Defaults to `softmax`, unless the network ends in one or a sigmoid."""
+
+    _bare = shorthand("names")
 
 
 Method = Literal["max", "percentile", "mse"]
@@ -214,6 +241,7 @@ class Settings(Model):
     onnx: str | None = None
     overrides: tuple[Override, ...] = ()
     images: Images = Images()
+    labels: Labels | None = None
     calibration: Calibration = Calibration()
     verify: Verify = Verify()
     profile: Profile = Profile()

@@ -46,7 +46,7 @@ def fingerprint(compiled: Compiled) -> str:
         [_choices(compiled.validated.network), _choices(network)],
         sorted(path.name for path in compiled.libraries.values()),
         compiled.adapter and compiled.adapter.name,
-        dump([compiled.impl_search, network.signature]),
+        dump([compiled.impl_search, network.signature, compiled.validated.preprocessing, compiled.validated.classes]),
         (network.name, compiled.backend.name, compiled.target, compiled.validated.config.settings.builder),
         _tools(compiled),
         compiled.gpu if compiled.backend.times_kernels else None,
@@ -105,6 +105,8 @@ def build_bundle(compiled: Compiled, folder: Path, network: Network | None = Non
         impl_search=compiled.impl_search,
         plugins=plugins,
         files={},
+        preprocessing=compiled.validated.preprocessing,
+        classes=compiled.validated.classes,
         synchronizing_op=next((n.name for n in network.nodes if n.op.native_synchronizes and not n.kernel), None),
     )
     try:

@@ -1,7 +1,8 @@
 """Stage 1: turns YAML into a graph with shapes and types. Compiles nothing, and needs no GPU."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,12 @@ from pipeline.accuracy.recorded import Recorded
 from pipeline.accuracy.samples import Samples
 from pipeline.backends.selection import BACKENDS, refusals
 from pipeline.base.arrays import NpzFile
-from pipeline.base.errors import ConfigError, InputError, Problem, Problems
+from pipeline.base.errors import ConfigError, InputError, Problem, Problems, Where
 from pipeline.base.targets import Target
+from pipeline.bundle.manifest import Classes, Preprocessing
 from pipeline.config.load import Config, load_config
+from pipeline.frontends.images import preprocessing_for, with_uint8_input
+from pipeline.frontends.labels import classes_of
 from pipeline.frontends.padding import padded
 from pipeline.frontends.yaml.building import build_network
 from pipeline.ir.network import Network
@@ -23,6 +27,16 @@ from pipeline.passes.preparing import prepare
 class Validated:
     config: Config
     network: Network
+    classes: Classes | None = None
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """How photos become the image input. It is None unless the config says, as a guess would give wrong answers."""
+        settings = self.config.settings
+        if settings.images.model_fields_set - {"uint8"}:
+            with contextlib.suppress(InputError):  # no input takes photos
+                return preprocessing_for(self.network.inputs, settings.images)
+        return None
 
     def calibration_file(self) -> Path | None:
         """Returns the path in `calibration.file`, if the config sets it."""
@@ -69,6 +83,15 @@ class Validated:
         return recorded if recorded.dtypes else None
 
 
+@contextlib.contextmanager
+def _mistake_at(where: Where, problems: list[Problem]) -> Iterator[None]:
+    """Turns an InputError into a problem at this place in the config."""
+    try:
+        yield
+    except InputError as error:
+        problems.append(Problem(where, str(error)))
+
+
 def validate(path: str | Path, overrides: Mapping[str, Any] | None = None, any_backend: bool = False) -> Validated:
     """Returns the config and its network, or raises a ConfigError that lists every mistake.
 
@@ -82,8 +105,16 @@ def validate(path: str | Path, overrides: Mapping[str, Any] | None = None, any_b
         from pipeline.frontends.onnx.building import import_network  # ONNX is slow to import
 
         config, network = import_network(config)
+    if config.settings.images.uint8 and not problems:
+        with _mistake_at(config.at("images", "uint8"), problems):
+            config, network = with_uint8_input(config, network)
     used = prepare(padded(network, problems), config, problems)
+    if config.settings.images.uint8:  # an ONNX file does not take the new input, so it cannot be the reference
+        used = replace(used, onnx=None)
     validated = Validated(config, used)
+    if not problems:
+        with _mistake_at(config.at("labels"), problems):
+            validated = Validated(config, used, classes_of(config, used))
 
     named = None if any_backend else BACKENDS.get(config.settings.backend)
     backend = named.capabilities if named else Capabilities()
@@ -102,11 +133,9 @@ def validate(path: str | Path, overrides: Mapping[str, Any] | None = None, any_b
         "calibration": validated.calibration_samples,
     }
     for purpose, read in readers.items() if not config.broken else ():
-        try:
-            if getattr(config.settings, purpose).data:
+        if getattr(config.settings, purpose).data:
+            with _mistake_at(config.at(purpose, "data"), problems):
                 read()
-        except InputError as error:
-            problems.append(Problem(config.at(purpose, "data"), str(error)))
     if problems:
         raise ConfigError(*problems)
     return validated

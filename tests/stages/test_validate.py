@@ -83,7 +83,7 @@ def test_weights_of_any_floating_type(tmp_path, dtype):
 
 
 @pytest.mark.parametrize(
-    ("file", "message"), [("w.pt", "is a pickle"), ("w.npz", "as an .npz"), ("w.safetensors", "as safetensors")]
+    ("file", "message"), [("w.pt", "as a PyTorch"), ("w.npz", "as an .npz"), ("w.safetensors", "as safetensors")]
 )
 def test_unreadable_weights(tmp_path, file, message):
     (tmp_path / file).write_bytes(b"not weights")

@@ -13,6 +13,7 @@ from pipeline.config.schema import MAX_RANK, Choice
 from pipeline.frontends.boundary import check_input, finish
 from pipeline.frontends.custom_ops import custom_ops
 from pipeline.frontends.yaml.checkpoints import with_timm_names
+from pipeline.frontends.yaml.hub import SCHEME
 from pipeline.frontends.yaml.onnx_ops import OnnxEntry, onnx_entry, onnx_names
 from pipeline.frontends.yaml.unused_weights import describe_unused, unused_keys
 from pipeline.frontends.yaml.weights import Weights, download, open_weights
@@ -51,8 +52,9 @@ class _Reader:
         if address is None:
             return Weights()
         try:
-            hosted = address.startswith("hf://")
-            return with_timm_names(open_weights(download(address) if hosted else self.config.file(address, "weights")))
+            path = download(address) if address.startswith(SCHEME) else self.config.file(address, "weights")
+            asked = [name for op in self.config.ops for name in (op.name, *(op.entry.weights or {}).values())]
+            return with_timm_names(open_weights(path), asked)
         except InputError as error:
             self.problems.append(Problem(self.config.at("weights"), str(error)))
             return None
@@ -75,7 +77,7 @@ class _Reader:
         outputs = self._outputs()
         results = {name: self.tensors[name] for name in outputs}
         nodes = finish(self.builder, results, lambda *_: self.config.at("outputs"))
-        files = WeightFiles((self.weights.path,) if self.weights and self.weights.path else ())
+        files = WeightFiles(tuple(self.weights.paths) if self.weights else ())
         tf32 = self.config.settings.builder.tf32
         return Network(self.config.name, self.domain, self.inputs, outputs, nodes, files, tf32)
 

@@ -15,8 +15,8 @@ MAX_GROUPS = 12
 def unused_keys(weights: Weights, read: Collection[str], ignored: Sequence[str]) -> list[str]:
     """Returns the file's keys that are neither read nor ignored. Names and globs may use the aliases of the keys."""
     named = {*read, *(name for pattern in ignored for name in fnmatch.filter(weights.specs, pattern))}
-    covered = {key for name in named for key in weights.aliases.get(name, [name])}
-    return [key for key in weights.keys if key not in covered and key.rpartition(".")[2] not in BUFFERS]
+    covered = {key for name in named for key in weights.keys_of(name)}
+    return [key for key in weights.stored_specs if key not in covered and key.rpartition(".")[2] not in BUFFERS]
 
 
 def _prefixes(key: str) -> Iterator[str]:
@@ -42,8 +42,8 @@ def _groups(unused: Iterable[str], read: Iterable[str]) -> list[list[tuple[str, 
 def describe_unused(weights: Weights, unused: Sequence[str], read: Collection[str], hints: Sequence[str]) -> str:
     """Returns the error message, which lists the keys in groups and gives the fix."""
     assert weights.path
-    groups = _groups(unused, [key for name in read for key in weights.aliases.get(name, [name])])
-    lines = [f"no op reads {len(unused)} of the {len(weights.keys)} tensors in {weights.path.name}:"]
+    groups = _groups(unused, [key for name in read for key in weights.keys_of(name)])
+    lines = [f"no op reads {len(unused)} of the {len(weights.stored_specs)} tensors in {weights.path.name}:"]
     for group in groups[:MAX_GROUPS]:
         span = group[0][0] if len(group) == 1 else f"{group[0][0]} to {group[-1][0]}"
         lines.append(f"  {span} ({sum(count for _, count in group)})")
