@@ -1,5 +1,6 @@
 """The commands that run a network on the user's inputs."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,7 +25,7 @@ def _evaluate(model: "Model", inputs: list[Path], output: Path | None) -> None:
         write_npz(output, ({"photos": np.array(list(map(str, photos)))} if photos else {}) | results)
     else:
         for line in described(model.classes, results, photos):
-            print(printable(line))
+            print(printable(line).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 @app.command()

@@ -45,6 +45,13 @@ def test_any_number_of_photos_get_their_own_labels(tmp_path):
     assert saved["y"].argmax(1).tolist() == [1, 0, 1, 2, 0, 1, 2, 0] and saved["photos"][-1] == "paints/6.png"
 
 
+def test_photos_are_one_batch_if_an_output_has_no_row_for_each(tmp_path):
+    path = colour_namer(tmp_path, [MEANS | {"name": "each"}, MEANS | {"attrs": {"axis": 0}}], (1, 2, 7), labels=None)
+    assert command(f"reference {path} --input paints --output out.npz").exit_code == 0
+    np.testing.assert_allclose(np.load("out.npz")["y"], np.array([3, 2, 2]) / 7, rtol=1e-6)
+    assert "n = 8" in command(f"reference {path} --input paints --input paints/0.png").stderr
+
+
 @pytest.mark.parametrize(
     ("last", "labels", "probability"),
     [
