@@ -23,6 +23,8 @@ MAX_BLIND_TRIALS = 5
 """After this many failures of one op that give no condition, only fixed sizes are tried for its dims."""
 MAX_ELEMENTS = 2**28
 """The ranges are lowered until no tensor is larger than this, which is 1 GiB in float32."""
+MAX_OUTPUT_ELEMENTS = 2**26
+"""An output is kept smaller, as verification holds about 14 copies of it."""
 
 Shapes = Mapping[str, Shape]
 
@@ -177,7 +179,7 @@ class RangeSearch:
                 reasons[name] = f"the usual ranges fail {causes[0].reason}"
         if network:
             lowered = _within_memory(network, ranges, self.kinds)
-            too_large = f"at larger sizes a tensor would have more than {MAX_ELEMENTS:,} elements"
+            too_large = "larger sizes would take too much memory to verify"
             reasons = {name: too_large for name in ranges if lowered[name] != ranges[name]} | reasons
             ranges = lowered
         ordered = {name: ranges[name] for name in self.kinds}
@@ -208,8 +210,9 @@ def _check_lengths(network: Network, ranges: Ranges) -> None:
 
 def _within_memory(network: Network, ranges: Ranges, kinds: Mapping[str, Kind]) -> Ranges:
     """Lowers the ranges by steps until the largest tensor is small enough, or until its dims can go no lower."""
-    sizes = {volume(spec.shape) for spec in network.tensors.values()}
-    sizes = {size for size in sizes if names(size) <= ranges.keys()}
+    limits = {volume(spec.shape): MAX_ELEMENTS for spec in network.tensors.values()}
+    limits |= {volume(spec.shape): MAX_OUTPUT_ELEMENTS for spec in network.outputs.values()}
+    limits = {size: limit for size, limit in limits.items() if names(size) <= ranges.keys()}
 
     def lower(name: str, span: Range) -> Range:
         least = span.min + span.multiple_of if kinds[name] is Kind.BATCH else 2 * span.min
@@ -219,7 +222,7 @@ def _within_memory(network: Network, ranges: Ranges, kinds: Mapping[str, Kind]) 
 
     while True:
         largest = {name: span.max for name, span in ranges.items()}
-        dims = names(*(size for size in sizes if evaluate(size, largest) > MAX_ELEMENTS))
+        dims = names(*(size for size, limit in limits.items() if evaluate(size, largest) > limit))
         lowered = {name: lower(name, span) if name in dims else span for name, span in ranges.items()}
         if lowered == ranges:
             return ranges

@@ -81,9 +81,10 @@ def test_fixes_a_dim_that_has_no_formula(tmp_path):
 
 
 def test_lowers_ranges_that_would_fill_the_memory(tmp_path):
-    config, said = initialized(tmp_path, "float[batch, 3, h, w] x", "y = Conv(x, f)", f=(256, 3, 1, 1))
+    body = "c = Conv(x, f) y = GlobalMaxPool(c)"
+    config, said = initialized(tmp_path, "float[batch, 3, h, w] x", body, f=(256, 3, 1, 1))
     batch, h, w = (span["max"] for span in config["dims"].values())
-    assert 2**26 < batch * 256 * h * w <= 2**28 and batch > 1 and "a tensor would have more than" in said
+    assert 2**26 < batch * 256 * h * w <= 2**28 and batch > 1 and "too much memory to verify" in said
 
 
 @pytest.mark.parametrize(
@@ -98,3 +99,9 @@ def test_lowers_ranges_that_would_fill_the_memory(tmp_path):
 )
 def test_reports_no_frozen_batch_where_there_is_none(tmp_path, inputs):
     assert "froze" not in initialized(tmp_path, inputs, "y = Relu(x)")[1]
+
+
+def test_keeps_a_language_models_logits_small_enough_to_verify(tmp_path):
+    config, said = initialized(tmp_path, "float[batch, length, 2] x", "y = MatMul(x, head)", head=(2, 50_000))
+    assert 2**25 < config["dims"]["batch"]["max"] * config["dims"]["length"]["max"] * 50_000 <= 2**26
+    assert "too much memory to verify" in said
