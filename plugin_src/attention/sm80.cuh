@@ -165,7 +165,8 @@ struct WindowAttention {
 
   void run(bool simt, cudaStream_t stream) const {
     if constexpr (kTensorCores) {
-      if (!simt && aligned(16, qkv, padding, out)) {
+      const bool fits = 2 * sizeof(Buffer) <= size_t(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
+      if (!simt && fits && aligned(16, qkv, padding, out)) {
         const auto kernel = window_attention_kernel<WindowAttention, true>;
         const int64_t room = resident_blocks(kernel, 32 * kWarps, 2 * sizeof(Buffer)) / heads;
         const int64_t each = ceil_div(windows.count, std::max<int64_t>(room, 1));
