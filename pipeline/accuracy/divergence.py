@@ -32,7 +32,7 @@ def _read_out(
     expected = CpuModel(float32_reference(source.yielding(wanted)))(**given)
     runner = start(lowered.yielding({tensor.name: tensor.spec for tensor in taps}))
     found = runner(**{name: given[name] for name in source.inputs})
-    return {tensor: (found[tensor.name], expected[tensor.original.name]) for tensor in taps}
+    return {t: (found[t.name], expected[t.original.name].transpose(t.axes or range(t.spec.rank))) for t in taps}
 
 
 def _groups(source: Network, lowered: Network, dims: Mapping[str, int]) -> Iterator[dict[Tensor, Node]]:

@@ -44,6 +44,9 @@ class Kernel:
     """The size of the workspace in bytes, for a source that does not define `workspace_size`."""
     code: str = ""
     """This generated C++ comes before the source."""
+    open_epilogue: bool = False
+    """Whether the element-wise ops after it can be fused in, through its constants `Epilogue` and `kResidual` and its
+    operand `residual`. `Epilogue` is void until then."""
 
     @property
     def alias_indices(self) -> list[tuple[int, int]]:

@@ -170,6 +170,18 @@ class Op(Traits, Model):
     def kernel(self, context: OpContext) -> Kernel | None:
         return None
 
+    def channels_last(self, node: Node) -> Reading:
+        """Returns an op that does the same on maps whose channels are last, if there is one.
+
+        The layout pass transposes each operand and result that has the rank of the first operand. An op with a formula
+        and no `rows` needs no such form.
+        """
+        return None
+
+    def channels_last_kernel(self, context: OpContext, reads_last: bool) -> Kernel | None:
+        """Returns a kernel that writes its result in channels last, and reads its first operand so if `reads_last`."""
+        return None
+
     def formula(self, f: Tracer, node: Node, at: Position) -> str:
         """Returns C++ for the element of `node.result` at a position. An op with a formula needs no `kernel`."""
         raise NotImplementedError
@@ -212,6 +224,16 @@ def expect_weight(specs: Specs, domain: Domain, slot: str, *shape: Size) -> None
 def axis_of(spec: Spec, axis: int, key: str = "axis") -> int:
     require(-spec.rank <= axis < spec.rank, f"axis {axis} is outside the input {spec}", "attrs", key)
     return axis % spec.rank
+
+
+def to_channels_last(rank: int) -> tuple[int, ...]:
+    """Returns the permutation from `[N, C, ...]` to `[N, ..., C]`."""
+    return 0, *range(2, rank), 1
+
+
+def to_channels_first(rank: int) -> tuple[int, ...]:
+    """Returns the inverse of `to_channels_last`. So it also gives the place of each axis in channels last."""
+    return 0, rank - 1, *range(1, rank - 1)
 
 
 def broadcast(domain: Domain, left: Sequence[Size], right: Sequence[Size], message: str) -> tuple[Size, ...]:

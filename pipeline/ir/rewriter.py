@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -92,8 +92,15 @@ class Rewriter:
 
     def finish(self) -> Network:
         """Returns the edited network, without the nodes that no output needs."""
-        nodes = sorted(self._order, key=self._order.__getitem__)
-        return replace(self.network, nodes=nodes, near_matches=self.near_matches).yielding(self.network.outputs)
+        return replace(self.network, nodes=self.nodes, near_matches=self.near_matches).yielding(self.network.outputs)
+
+    def place(self, node: Node) -> tuple[int, ...]:
+        """Returns a key that sorts the nodes in the order that they run."""
+        return self._order[node]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return sorted(self._order, key=self.place)
 
     def producer(self, tensor: Tensor, *kinds: str) -> Node | None:
         """Returns the node that makes the tensor at run time. With `kinds`, it must be one of these ops."""
@@ -110,6 +117,10 @@ class Rewriter:
         """Returns the node that reads the tensor, if nothing else does and it is no output."""
         private = len(self._users[tensor]) == 1 and tensor.name not in self.network.outputs
         return next(iter(self.users(tensor, *kinds)), None) if private else None
+
+    def used_outside(self, nodes: Collection[Node], tensor: Tensor) -> bool:
+        """Tells whether the tensor is an output, or any but these nodes read it."""
+        return tensor.name in self.network.outputs or any(user not in nodes for user in self._users[tensor])
 
     def back(self, tensor: Tensor, *kinds: str) -> tuple[Tensor, list[Tensor]]:
         """Returns what `tensor` is made from by ops of these kinds, and the tensors on the way from there."""
@@ -149,7 +160,7 @@ class Rewriter:
             tensors, obstacle, agrees = dict(match.tensors), match.obstacle, len(operands) <= len(order)
             for key, tensor in zip([name, *operands], [node.result, *order], strict=False):
                 first = tensors.setdefault(key, tensor)
-                agrees &= first.original is tensor.original
+                agrees &= first.original is tensor.original and first.axes == tensor.axes
                 if first is not tensor and not obstacle:
                     obstacle = f"{first.original.name} is {first.spec.dtype}, but {node.name} takes {tensor.spec.dtype}"
             if agrees:
@@ -204,7 +215,7 @@ class Rewriter:
         """Tries the rule, in order, at each node that works on the inputs' data and could start one of its patterns."""
         kinds = {kind for pattern in rule.patterns for kind in pattern.entries[0][1]}
         anchors = [node for node in self._order if node.is_a(*kinds) and node.result.depends == Depends.DATA]
-        for node in sorted(anchors, key=self._order.__getitem__):
+        for node in sorted(anchors, key=self.place):
             if node in self._order and (near := self._try(rule, node)):
                 self.near_matches.append(near)
 

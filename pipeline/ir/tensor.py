@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
@@ -42,7 +42,9 @@ class Tensor:
     recipe: Node | None = None
     """The node that computes it, if it does not depend on data and has neither `values` nor `load`."""
     source: Tensor | None = None
-    """The tensor of which it is a copy in another dtype or format."""
+    """The tensor of which it is a copy in another dtype, format or order of axes."""
+    axes: tuple[int, ...] | None = None
+    """If that order differs, this gives the source's axis for each of its own."""
 
     @property
     def shape(self) -> Shape:
@@ -74,6 +76,11 @@ class Tensor:
 
     def converted(self, name: str, spec: Spec) -> Tensor:
         return replace(self, name=name, spec=spec, source=self.original)
+
+    def transposed(self, name: str, axes: Sequence[int]) -> Tensor:
+        """Returns a copy of a result with its axes in this order."""
+        copy = self.converted(name, self.spec.shaped(*(self.shape[axis] for axis in axes)))
+        return replace(copy, axes=tuple(self.axes[axis] if self.axes else axis for axis in axes))
 
     def read(self, dims: Mapping[str, int] | None = None) -> np.ndarray:
         """Returns the content at these dims, with floats as float32. It must not depend on data."""

@@ -56,6 +56,10 @@ class Traits:
     attends: ClassVar[bool] = False
     """The op turns attention scores into weights, so a flag that is added to its operand is a mask."""
 
+    def cheap(self, node: Node) -> bool:
+        """Tells whether the op is element-wise, with a formula so short that a GEMM's epilogue can take it."""
+        return False
+
     def selects(self, node: Node) -> Selects | None:
         return None
 
@@ -76,6 +80,10 @@ class Traits:
 
     def moves(self, slot: str) -> bool:
         return slot in self.moved
+
+    def permutation(self, node: Node) -> tuple[int, ...] | None:
+        """For a transpose, returns the operand's axis for each axis of the result."""
+        return None
 
     def passes_on(self, slot: str) -> bool:
         """Tells whether an operand's values are moved or plainly computed with, so that large ones stay large."""

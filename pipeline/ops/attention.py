@@ -81,7 +81,7 @@ class Attention(Op):
     def input_slots(self, count: int) -> tuple[str, ...]:
         return (*PROJECTIONS[self.joined], *self.weights)
 
-    def _parts(self, specs: Specs) -> list[Part]:
+    def parts(self, specs: Specs) -> list[Part]:
         """Returns where q, k and v lie. Raises ShapeError."""
         parts = []
         for slot in PROJECTIONS[self.joined]:
@@ -100,7 +100,7 @@ class Attention(Op):
 
     def _scores(self, specs: Specs) -> tuple[Size, int, Size, Size]:
         """Returns the shape of the scores."""
-        q, k, _ = (specs[part.slot].shape for part in self._parts(specs))
+        q, k, _ = (specs[part.slot].shape for part in self.parts(specs))
         return q[1 - self._token_axis], self.heads, q[self._token_axis], k[self._token_axis]
 
     def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
@@ -109,7 +109,7 @@ class Attention(Op):
         if isinstance(self.scale, tuple):
             message = f"scale has {len(self.scale)} entries, for {self.heads} heads"
             require(len(self.scale) == self.heads, message, "attrs", "scale")
-        (q, k, v), scores = self._parts(specs), self._scores(specs)
+        (q, k, v), scores = self.parts(specs), self._scores(specs)
         require(q.depth == k.depth, f"a head of q has {q.depth} channels, but one of k has {k.depth}", "inputs")
         queries, keys, values = (specs[part.slot] for part in (q, k, v))
         domain.equal(keys.shape[1 - self._token_axis], scores[0], f"q {queries} and k {keys} differ in B", "inputs")
@@ -133,7 +133,7 @@ class Attention(Op):
         return list(range(max(rank - 3, 0), rank)) if slot in self.weights else [self._token_axis, 2]
 
     def _scales(self, specs: Specs) -> np.ndarray:
-        return np.full(self.heads, self.scale or self._parts(specs)[0].depth ** -0.5, np.float32)
+        return np.full(self.heads, self.scale or self.parts(specs)[0].depth ** -0.5, np.float32)
 
     def _heads(self, g: Emitter, operands: Values, part: Part, normalized: bool) -> Value:
         """Returns q, k or v as `[B, heads, tokens, depth]`."""
@@ -162,7 +162,7 @@ class Attention(Op):
 
     def define(self, g: Emitter, operands: Values) -> Results:
         specs = g.context.operands
-        parts, (_, _, queries, keys), scales = self._parts(specs), self._scores(specs), self._scales(specs)
+        parts, (_, _, queries, keys), scales = self.parts(specs), self._scores(specs), self._scales(specs)
         q, k, v = (self._heads(g, operands, part, self.cosine and index < 2) for index, part in enumerate(parts))
         scale = g.constant(scales[:, None, None] if isinstance(self.scale, tuple) else scales[0], g.context.dtype)
         scores = g.MatMul(g.Mul(q, scale), g.Transpose(k, perm=[0, 1, 3, 2]))
@@ -180,7 +180,7 @@ class Attention(Op):
 
     def kernel(self, context: OpContext) -> Kernel:
         specs = context.operands
-        q, k, v = self._parts(specs)
+        q, k, v = self.parts(specs)
         constants = {"T": context.cpp, "kHeadDim": q.depth, "kValueDim": v.depth, "kCosine": self.cosine}
         for slot in self.weights:
             spec = specs.get(slot)
@@ -202,6 +202,6 @@ class Attention(Op):
         return Kernel("attention", constants, attrs, {**operands, "scales": scales})
 
     def flops(self, context: OpContext) -> Size:
-        q, _, v = self._parts(context.operands)
+        q, _, v = self.parts(context.operands)
         count = volume(self._scores(context.operands)) * (q.depth + v.depth)
         return count if self.causal else 2 * count

@@ -1,6 +1,6 @@
 from pipeline.config.fields import Integer
 from pipeline.ir import Domain, Kernel, Node, Spec
-from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Values, axis_of
+from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Values, axis_of, to_channels_first
 from pipeline.ops.shared_traits import Joins, joined_shape
 from pipeline.ops.split import MAX_PARTS
 
@@ -28,6 +28,9 @@ class Concat(Joins, Op):
 
     def define(self, g: Emitter, operands: Values) -> Results:
         return [g.Concat(*operands.values(), axis=self.axis)]
+
+    def channels_last(self, node: Node) -> Reading:
+        return self.model_copy(update={"axis": to_channels_first(node.x.spec.rank)[self.axis]}), node.inputs
 
     def kernel(self, context: OpContext) -> Kernel:
         attrs = {"axis": axis_of(context.results[0], self.axis)}

@@ -1,19 +1,25 @@
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from pipeline.config.fields import Natural, Pair, Positive
-from pipeline.ir import Domain, Kernel, Node, Operand, Packed, Shape, Size, Spec, concrete, volume
+from pipeline.ir import Domain, Kernel, Node, Operand, Packed, Shape, Size, Spec, concrete, volume, weight
 from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Values, expect_weight, ranked
 from pipeline.ops.conv_folding import Convolves, fold_scale_and_shift
+from pipeline.ops.linear import Linear
 from pipeline.ops.quantization import quantized
 from pipeline.ops.recognition import checked
 
 Step = Pair[Annotated[Positive, Field(le=1 << 16)]]
+NO_EPILOGUE = {"Epilogue": "void", "kResidual": False}
+MAX_DEPTHWISE_TAPS = 15
+"""The depthwise kernel holds a row of the filter in registers."""
+MAX_DEPTHWISE_STEP = 64
+"""It also unrolls the pixels under a strip, whose number grows with the stride and the dilation."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Convolution:
 
         Tensor cores need a constant filter, which `arrange` brings to `filter_shape` before it is packed.
         """
-        segment, block, warps, packed = 0, 0, 1, None
+        segment, block, warps, packed, deformable = 0, 0, 1, None, "offset" in context.operands
         if context.dtype != "float32" and weight in context.constants:
             outputs, depth, height, width = concrete(self.filter_shape, {})
             # A segment is the channels that share a group and a deformable group. A lone one can be padded.
@@ -50,15 +56,20 @@ class Convolution:
             block = 64 if segment % 64 == 0 else segment
             if segment % 8 == 0 and height * width <= 49:
                 warps = min(8, 1 << ((outputs // self.groups - 1) // 32).bit_length())
+                if deformable and height * width > 32:  # a table of 64 pixels' samples would not fit sm_75's 64 KiB
+                    warps = max(warps, 2)
                 packed = Packed(
                     context.dtype,
                     lambda arrays: pack_filter(arrange(arrays[weight]), self.groups, segment, block, warps),
                 )
         constants = {
             "T": context.cpp,
-            "kDeformable": "offset" in context.operands,
+            "kDeformable": deformable,
             "kTensorCores": packed is not None,
             "kWarpsDown": warps,
+            "kReadsLast": False,
+            "kWritesLast": False,
+            **NO_EPILOGUE,
         }
         attrs = {
             "kernel_height": self.filter_shape[2],
@@ -78,8 +89,39 @@ class Convolution:
             "mask": "mask",
             "filter": packed or weight,
             "bias": bias,
+            "residual": None,
         }
         return Kernel("conv", constants, attrs, operands, ("cutlass",) if packed else ())
+
+    def channels_last_kernel(
+        self, context: OpContext, reads_last: bool, x: str, weight: str, bias: str
+    ) -> Kernel | None:
+        """Returns the kernel that `Op.channels_last_kernel` asks for, or None if this convolution has none."""
+        if weight not in context.constants:
+            return None
+        outputs, depth, _, taps = concrete(self.filter_shape, {})
+        if depth == 1 and outputs == self.groups > 1:
+            fits = taps <= MAX_DEPTHWISE_TAPS and max(self.strides[1], self.dilations[1]) <= MAX_DEPTHWISE_STEP
+            return self._depthwise_kernel(context, x, weight, bias) if fits and reads_last else None
+        kernel = self.kernel(context, x, weight, bias)
+        if not kernel.constants["kTensorCores"] or (reads_last and depth * self.groups % 8):
+            return None
+        constants = {**kernel.constants, "kReadsLast": reads_last, "kWritesLast": True}
+        return replace(kernel, constants=constants, open_epilogue=True)
+
+    def _depthwise_kernel(self, context: OpContext, x: str, weight: str, bias: str) -> Kernel:
+        channels, _, height, width = concrete(self.filter_shape, {})
+        constants = {"T": context.cpp, "kTaps": width, "kStride": self.strides[1], "kDilation": self.dilations[1]}
+        attrs = {
+            "kernel_height": height,
+            "stride_y": self.strides[0],
+            "dilation_y": self.dilations[0],
+            "padding_y": self.paddings[0],
+            "padding_x": self.paddings[1],
+        }
+        packed = Packed(context.dtype, lambda arrays: arrays[weight].reshape(channels, -1).T)
+        operands: dict[str, Operand] = {"x": x, "filter": packed, "bias": bias, "residual": None}
+        return Kernel("depthwise_conv", constants | NO_EPILOGUE, attrs, operands, open_epilogue=True)
 
 
 class Conv2d(Convolves, Op):
@@ -149,12 +191,25 @@ class Conv2d(Convolves, Op):
         x, weight = (quantized(g, operands[slot], slot, 1) for slot in ("x", "filter"))
         return [g.Conv(x, weight, operands.get("bias"), group=self.groups, **attrs)]
 
-    def kernel(self, context: OpContext) -> Kernel | None:
-        if context.quantized:
-            return None
+    def _convolution(self, context: OpContext) -> Convolution:
         shape = context.operands["filter"].shape
-        convolution = Convolution(shape, self.strides, self.paddings, self.dilations, self.groups, self.offset_groups)
-        return convolution.kernel(context, "x", *self.filter_slots)
+        return Convolution(shape, self.strides, self.paddings, self.dilations, self.groups, self.offset_groups)
+
+    def kernel(self, context: OpContext) -> Kernel | None:
+        return None if context.quantized else self._convolution(context).kernel(context, "x", *self.filter_slots)
+
+    def channels_last(self, node: Node) -> Reading:
+        """Reads a 1 x 1 convolution as a linear layer on each pixel."""
+        taps, plain = node.inputs["filter"], (self.strides, self.paddings, self.groups) == ((1, 1), (0, 0), 1)
+        if not plain or taps.shape[2:] != (1, 1) or "offset" in node.inputs:
+            return None
+        matrix = weight(taps.name, taps.spec.shaped(*taps.shape[:2]), lambda: taps.read()[:, :, 0, 0])
+        return Linear(), {"x": node.x, "weight": matrix, "bias": node.inputs.get("bias")}
+
+    def channels_last_kernel(self, context: OpContext, reads_last: bool) -> Kernel | None:
+        if "offset" in context.operands:
+            return None
+        return self._convolution(context).channels_last_kernel(context, reads_last, "x", *self.filter_slots)
 
     def flops(self, context: OpContext) -> Size:
         return 2 * volume(context.results[0].shape) * volume(context.operands["filter"].shape[1:])

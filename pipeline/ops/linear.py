@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from pipeline.ir import (
     Size,
     Spec,
     Tensor,
+    concrete,
     require,
     rule,
     volume,
@@ -50,6 +52,22 @@ def linear_operands(node: Node) -> dict[str, Tensor | None] | None:
     added = node.operand(2)
     bias = added and as_vector(added, node.result, node.attr("beta", 1))
     return None if added and not bias else {"x": x, "weight": rows, "bias": bias}
+
+
+def joined_weights(layers: Sequence[Node]) -> dict[str, Tensor]:
+    """Returns the weight and the bias of one linear layer whose result holds those of these layers, side by side."""
+    first = layers[0].inputs["weight"]
+    widths = concrete([layer.result.shape[-1] for layer in layers], {})
+
+    def joined(slot: str, *depth: Size) -> Tensor:
+        def load() -> np.ndarray:
+            parts = zip((layer.inputs.get(slot) for layer in layers), widths, strict=True)
+            return np.concatenate([part.read() if part else np.zeros(width, np.float32) for part, width in parts])
+
+        return weight(layers[0].name, first.spec.shaped(sum(widths), *depth), load)
+
+    has_bias = any("bias" in layer.inputs for layer in layers)
+    return {"weight": joined("weight", first.shape[1]), **({"bias": joined("bias")} if has_bias else {})}
 
 
 @rule(Pattern(product="MatMul|Gemm x matrix"), name="linear")
@@ -112,6 +130,7 @@ class Linear(Op):
             "Q": operand_type(context),
             "kGelu": self.activation == "gelu",
             "kResidual": "residual" in context.operands,
+            "Epilogue": "void",
             "kTf32": context.tf32,
             "kChannels": 0,
             "kMerge": False,
@@ -124,6 +143,7 @@ class Linear(Op):
             {"epsilon": 0.0, "width": 2},
             {"x": "x", "residual": f"{prefix}residual", "weight": rows, "bias": f"{prefix}bias", "scales": scales},
             libraries,
+            open_epilogue=True,
         )
 
     def flops(self, context: OpContext) -> Size:

@@ -5,7 +5,7 @@ from pydantic import Field
 from pipeline.config.fields import Integer, Many
 from pipeline.ir import Domain, Match, Node, Pattern, Rewriter, Spec, Strides, followed, require, rule, volume
 from pipeline.ir.formulas import Position, Rows, Tracer
-from pipeline.ir.op import Emitter, Op, Results, Specs, Values, axis_of
+from pipeline.ir.op import Emitter, Op, Reading, Results, Specs, Values, axis_of, to_channels_first
 from pipeline.ops.onnx.base import listed_axes
 from pipeline.ops.onnx.reductions import mean
 from pipeline.ops.recognition import substitute
@@ -58,6 +58,13 @@ class Mean(Op):
         axes = g.constant(self._axes(g.context.operands["x"]))
         mean = g.ReduceMean(g.cast(operands["x"], "float32"), axes, keepdims=int(self.keepdims))
         return [g.cast(mean, g.context.dtype)]
+
+    def channels_last(self, node: Node) -> Reading:
+        """Takes the mean over all the spatial axes, or over the channels."""
+        rank, axes = node.x.spec.rank, self._axes(node.x.spec)
+        if axes not in ([1], list(range(2, rank))):
+            return None
+        return Mean(axis=tuple(to_channels_first(rank)[axis] for axis in axes), keepdims=self.keepdims), node.inputs
 
     def rows(self, node: Node) -> Rows:
         return Rows(node.x.shape, self._axes(node.x.spec))

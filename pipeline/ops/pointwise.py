@@ -1,7 +1,7 @@
 from pipeline.ir import Domain, Node, Spec
 from pipeline.ir.formulas import Position, Tracer
 from pipeline.ir.op import Emitter, Op, Reading, Results, Specs, Values, broadcast
-from pipeline.ops.onnx.formulas import FORMULAS
+from pipeline.ops.onnx.formulas import CHEAP, FORMULAS
 from pipeline.ops.shared_traits import Adds, Multiplies
 
 
@@ -18,6 +18,9 @@ class Pointwise(Op):
     def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
         x, y = specs["x"], specs.get("y", specs["x"])
         return [x.shaped(*broadcast(domain, x.shape, y.shape, f"the shapes {x} and {y} do not broadcast"))]
+
+    def cheap(self, node: Node) -> bool:
+        return not CHEAP.isdisjoint(self.onnx)
 
     def define(self, g: Emitter, operands: Values) -> Results:
         return g.node(self.onnx[0], [operands[slot] for slot in self.inputs], {}, 1)

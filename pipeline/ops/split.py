@@ -5,7 +5,7 @@ from pydantic import Field
 
 from pipeline.config.fields import Integer, Positive, SizeField
 from pipeline.ir import Domain, Kernel, Node, Size, Spec, require
-from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Values, axis_of
+from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Values, axis_of, to_channels_first
 from pipeline.ops.onnx.base import listed
 from pipeline.ops.recognition import checked
 
@@ -63,6 +63,9 @@ class Split(Op):
         x = g.cast(operands["x"], "float16") if bytewise else operands["x"]
         parts = [g.Slice(x, g.size(start), g.size(end), g.size(axis)) for start, end in itertools.pairwise(ends)]
         return [g.cast(part, "uint8") for part in parts] if bytewise else parts
+
+    def channels_last(self, node: Node) -> Reading:
+        return self.model_copy(update={"axis": to_channels_first(node.x.spec.rank)[self.axis]}), node.inputs
 
     def kernel(self, context: OpContext) -> Kernel:
         attrs = {"axis": axis_of(context.operands["x"], self.axis)}

@@ -30,6 +30,9 @@ class Transpose(Op):
         require(x.rank and sorted(axes) == list(range(x.rank)), message, "attrs", "perm")
         return [x.shaped(*(x.shape[axis] for axis in axes))]
 
+    def permutation(self, node: Node) -> tuple[int, ...]:
+        return tuple(self._axes(node.x.spec))
+
     def define(self, g: Emitter, operands: Values) -> Results:
         return [g.Transpose(operands["x"], perm=self._axes(g.context.operands["x"]))]
 

@@ -10,7 +10,7 @@ from pipeline.base.dims import Shape, concrete, names, volume
 from pipeline.ir import Depends, Domain, Node, Spec, Strides, Tensor, followed, weight
 from pipeline.ir.rewriter import PatternMismatch, Rewriter, expect
 from pipeline.ops.attention_scores import past_guard
-from pipeline.ops.linear import Linear
+from pipeline.ops.linear import Linear, joined_weights
 from pipeline.ops.recognition import checked, expect_alike, substitute
 from pipeline.ops.window_attention import MASKED, WindowAttention
 from pipeline.ops.window_partition import WindowPartition
@@ -99,18 +99,9 @@ def _table(op: WindowAttention, scores: _Traced, shape: Shape, domain: Domain) -
 
 def _one_linear(graph: Rewriter, layers: Sequence[Node]) -> Tensor:
     """Joins three linear layers that read one tensor."""
-    parts = [layer.inputs for layer in layers]
-    features, depth = concrete(parts[0]["weight"].shape, {})
-
-    def joined(slot: str) -> np.ndarray:
-        return np.concatenate([p[slot].read() if slot in p else np.zeros(features, np.float32) for p in parts])
-
-    x, name = layers[0].x, layers[0].name
-    rows = weight(name, Spec("float32", (3 * features, depth)), lambda: joined("weight"))
-    bias = weight(name, Spec("float32", (3 * features,)), lambda: joined("bias"))
-    result = Tensor(graph.fresh(name), x.spec.shaped(*x.shape[:-1], 3 * features))
-    has_bias = any("bias" in part for part in parts)
-    substitute(graph, layers, Linear(), {"x": x, "weight": rows, "bias": bias if has_bias else None}, result)
+    x, weights = layers[0].x, joined_weights(layers)
+    result = Tensor(graph.fresh(layers[0].name), x.spec.shaped(*x.shape[:-1], weights["weight"].shape[0]))
+    substitute(graph, layers, Linear(), {"x": x, **weights}, result)
     return result
 
 

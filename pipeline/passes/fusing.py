@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pipeline.base.targets import Target
-from pipeline.ir import Kernel, Match, Network, Node, Rewriter, expect
+from pipeline.ir import Kernel, Match, Network, Node, Rewriter, Tensor, expect, literal, volume
 from pipeline.ops.linear import Linear
 
 
@@ -43,3 +43,13 @@ def covering(node: Node, *others: Node) -> Node:
 def plain_linear(node: Node) -> bool:
     """Tells whether a linear layer has neither an activation nor a residual."""
     return node.op == Linear() and "residual" not in node.inputs
+
+
+def with_exact_numbers(node: Node) -> Node:
+    """Makes each floating constant of one element float32, as a generated kernel gets it unrounded."""
+
+    def exact(tensor: Tensor) -> Tensor:
+        single = tensor.constant and tensor.spec.floating and volume(tensor.shape) == 1
+        return literal(tensor.stored(), "float32") if single else tensor
+
+    return replace(node, inputs={slot: exact(tensor) for slot, tensor in node.inputs.items()})

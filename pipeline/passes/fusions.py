@@ -12,8 +12,11 @@ from pipeline.ops.linear import Linear
 from pipeline.ops.patch_merging import PatchMerging
 from pipeline.ops.window_attention import WindowAttention
 from pipeline.ops.windows import same_windows
+from pipeline.passes.epilogues import fuse_epilogues
 from pipeline.passes.fusing import Fuser, covering, plain_linear
 from pipeline.passes.half_blocks import attention_block, mlp
+from pipeline.passes.layout import keep_channels_last
+from pipeline.passes.linear_weights import joined_projections, layer_scale
 
 FEW_ROWS_DEPTH = 1024
 """This is the largest K that the kernel for few rows takes: kMaxDepth in plugin_src/gemm/sm90_few_rows.cuh."""
@@ -111,6 +114,8 @@ def norm_linear(graph: Fuser, match: Match) -> None:
 
 
 RULES = (
+    joined_projections,
+    layer_scale,
     attention_block,
     mlp,
     attention_on_map,
@@ -123,7 +128,8 @@ RULES = (
 
 
 def fuse(network: Network, target: Target) -> Network:
-    graph = Fuser(network, target)
+    graph = Fuser(keep_channels_last(network), target)
     for fusion in RULES:
         graph.apply(fusion)
+    fuse_epilogues(graph)
     return graph.finish()

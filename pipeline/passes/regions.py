@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pipeline.ir import Network, Node, PatternMismatch, Rewriter, SizeError, Tensor, expect, literal, volume
+from pipeline.ir import Network, Node, PatternMismatch, Rewriter, SizeError, Tensor, expect, volume
 from pipeline.ir.formulas.source import generate
-from pipeline.passes.fusing import covering
+from pipeline.passes.fusing import covering, with_exact_numbers
 
 MAX_NODES = 64
 
@@ -17,16 +17,6 @@ class Region:
 
     nodes: Sequence[Node]
     fused: Node | None = None
-
-
-def _with_exact_numbers(node: Node) -> Node:
-    """Makes each floating constant of one element float32, as a generated kernel gets it unrounded."""
-
-    def exact(tensor: Tensor) -> Tensor:
-        single = tensor.constant and tensor.spec.floating and volume(tensor.shape) == 1
-        return literal(tensor.stored(), "float32") if single else tensor
-
-    return replace(node, inputs={slot: exact(tensor) for slot, tensor in node.inputs.items()})
 
 
 class _Grower:
@@ -54,7 +44,8 @@ class _Grower:
 
     def fused(self, nodes: Sequence[Node], results: Sequence[Tensor]) -> Node:
         """Returns one node that does the work of these. It is named after the last that is more than a conversion."""
-        parts, inner = tuple(map(_with_exact_numbers, nodes)), {t for node in nodes for t in node.outputs}
+        parts = tuple(with_exact_numbers(part) for node in nodes for part in node.parts or [node])
+        inner = {tensor for part in parts for tensor in part.outputs}
         slots = {t: f"{i}.{s}" for i, part in enumerate(parts) for s, t in part.inputs.items() if t not in inner}
         kernel = generate(parts, results, slots, self.network.domain)
         main = max(reversed(nodes), key=lambda node: (bool(node.covers), not node.op.reshapes))
@@ -80,7 +71,7 @@ def generate_kernels(network: Network, fusion: bool) -> Network:
         if node.impl == "plugin" and not node.kernel and node.op.has_formula(node):
             grower.add(node, fusion)
     for region in dict.fromkeys(grower.regions.values()):
-        if all(node.op.kernel(network.context(node)) for node in region.nodes):
+        if all(not node.parts and node.op.kernel(network.context(node)) for node in region.nodes):
             grower.graph.replace(region.nodes, region.nodes)  # other regions count on their running this late
         else:
             grower.graph.replace(region.nodes, [region.fused or grower.fused(region.nodes, region.nodes[0].outputs)])

@@ -1,20 +1,17 @@
-// Runs a convolution with NCHW in and out. With kTensorCores, the filter is packed for conv/sm80.cuh, and the workspace
-// holds the input as NHWC. Otherwise conv/simt.cuh runs. The attributes are those of `Convolution` in ops/conv.py.
+// Runs a convolution. With kTensorCores, the filter is packed for conv/sm80.cuh, which reads NHWC: the input itself if
+// kReadsLast, and otherwise a copy in the workspace. It writes NHWC if kWritesLast. Without tensor cores, conv/simt.cuh
+// runs, with NCHW in and out. The attributes are those of `Convolution` in ops/conv.py.
 #pragma once
 
 #include "common/tactics.cuh"
+#include "conv/images.cuh"
 #include "conv/simt.cuh"
 #include "conv/sm80.cuh"
 #include "layout/transpose.cuh"
 
-// The sizes of a batch of images. A tensor with one spatial axis has a height of 1.
-struct Images {
-  int64_t batch, channels, height, width;
-
-  static Images of(const Tensor& t) { return {t.dim(0), t.dim(1), t.rank == 4 ? t.dim(2) : 1, t.dim(-1)}; }
-  int64_t area() const { return height * width; }
-  int64_t count() const { return batch * channels * area(); }
-};
+inline Images input_images(const Call& call) {
+  return kReadsLast ? Images::of_channels_last(call.x) : Images::of(call.x);
+}
 
 // Returns how many elements of workspace `convolve` needs.
 inline size_t channels_last_count(const Images& in) {
@@ -26,7 +23,7 @@ auto tactics(const Call&) { return Tiles::tactics(); }
 // Convolves call.x. `g` comes with only its pointers set. The padding after each axis follows from the size of `out`.
 inline void convolve(const Call& call, Geometry g, const Images& out, const void* filter, T* workspace) {
   const Attrs& a = call.attrs;
-  const Images in = Images::of(call.x);
+  const Images in = input_images(call);
   const int channels = in.channels, taps = a.kernel_height * a.kernel_width;
   const int64_t images_in_a_tile = std::min<int64_t>(in.batch, 2 + 128 / out.area());
   require(std::max(in.area(), out.area()) < 1 << 30 &&
@@ -41,9 +38,14 @@ inline void convolve(const Call& call, Geometry g, const Images& out, const void
     const int padded = round_up(channels, 8), segment = a.segment_channels, chunks = taps * segment / 8;
     KLayout d{padded, segment, padded / g.groups / segment, chunks, ceil_div(chunks, 8), a.block_channels / 8};
     d.slices = ceil_div(g.out_channels / g.groups, 32 * kWarpsDown), d.groups = g.groups;
-    transpose(call.x.as<uint16_t>(), reinterpret_cast<uint16_t*>(workspace),
-              Transposition::stack(in.batch, channels, in.area(), in.area() + 1, padded), call.stream);
-    Tiles::run(g, d, workspace, static_cast<const uint4*>(filter), selected_tactic(call), call.stream);
+    const T* x = kReadsLast && aligned(16, call.x.data) ? call.x.as<T>() : workspace;
+    if constexpr (!kReadsLast) {
+      transpose(call.x.as<uint16_t>(), reinterpret_cast<uint16_t*>(workspace),
+                Transposition::stack(in.batch, channels, in.area(), in.area() + 1, padded), call.stream);
+    } else if (x == workspace) {
+      check(cudaMemcpyAsync(workspace, call.x.data, call.x.bytes(), cudaMemcpyDeviceToDevice, call.stream));
+    }
+    Tiles::run(g, d, x, static_cast<const uint4*>(filter), selected_tactic(call), call.stream);
   } else {
     run_simt(g, call.x.as<T>(), static_cast<const T*>(filter), call.stream);
   }

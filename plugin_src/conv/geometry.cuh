@@ -12,6 +12,7 @@ struct Sample {
 struct Geometry {
   const T *offset, *mask, *bias;
   T* out;
+  const T* residual;
   int channels, height, width, out_channels, groups, deformable_groups;
   int stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x;
   int64_t pixels;  // of the result, over the whole batch
@@ -53,7 +54,7 @@ struct Geometry {
     for (const T* value : {at.dy, at.dx, at.gain}) asm volatile("prefetch.global.L1 [%0];" ::"l"(value));
   }
 
-  // Where the result's first channel lies for a pixel.
+  // Where the result's first channel lies for a pixel, in NCHW.
   __device__ T* result(int64_t pixel) const {
     const auto [image, position] = plane.divide(pixel);
     return out + image * out_channels * plane.value + position;

@@ -2,9 +2,10 @@
 // One kernel serves every architecture from sm_75 on. On Hopper it swaps mma.sync for wgmma, which runs behind the
 // gathers, and a cluster can split K when there are too few pixels to fill the GPU.
 //
-// The input is NHWC, so 8 channels of a pixel are one 16-byte load. Each image ends in a pixel of zeros, which stands
-// for everything outside it. K runs over segments, the channels that share a group and a deformable group; inside one,
-// over blocks of channels, then taps, then chunks of 8 channels.
+// The input is NHWC, so 8 channels of a pixel are one 16-byte load. In a copy, each image ends in a pixel of zeros,
+// which stands for everything outside it. If kReadsLast there is no copy, and such loads are skipped. K runs over
+// segments, the channels that share a group and a deformable group; inside one, over blocks of channels, then taps,
+// then chunks of 8 channels.
 //
 // A block tabulates its pixels' samples once for each deformable group. Then, 64 of K at a time, it gathers and blends
 // the next samples into shared memory while it multiplies the last. The filter is packed in fragment order and goes
@@ -16,6 +17,7 @@
 #include "arch/sm80/mma.cuh"
 #include "arch/sm90/split_k.cuh"
 #include "conv/geometry.cuh"
+#include "conv/writing.cuh"
 
 // How K is cut up, and how the grid is laid out.
 struct KLayout {
@@ -28,9 +30,12 @@ template <int kTiles_>
 struct ConvTile {
   static constexpr int kTiles = kTiles_;  // of 8 pixels, for each warp
   static constexpr int kPixels = 8 * kTiles * (8 / kWarpsDown), kOutputs = 32 * kWarpsDown;
-  static constexpr int kPasses = ceil_div(kPixels, 32), kOutPitch = kPixels + (kPixels % 16 ? 0 : 8);
+  static constexpr int kPasses = ceil_div(kPixels, 32);
 
-  static constexpr int kAccumulatorBytes = 4 * kOutputs * kOutPitch;
+  // The accumulators are staged in the order of the result, with a pitch that avoids bank conflicts.
+  static constexpr int kOutRows = kWritesLast ? kPixels : kOutputs;
+  static constexpr int kOutPitch = kWritesLast ? kOutputs + 4 : kPixels + (kPixels % 16 ? 0 : 8);
+  static constexpr int kAccumulatorBytes = 4 * kOutRows * kOutPitch;
 
   // The accumulators take the place of the samples. Those of other splits may arrive while a block is still sampling.
   __host__ __device__ static int inbox_offset(int taps) {
@@ -63,7 +68,9 @@ __global__ void __launch_bounds__(256)
   const int64_t origin = int64_t(tile) * kPixels, first_image = g.plane.quotient(origin);
   const int total_steps = d.segments * d.steps;
   const uint32_t area = g.height * g.width, pixel_chunks = d.padded_channels / 8;
-  x += first_image * (area + 1) * d.padded_channels;
+  const uint32_t image_pitch = kReadsLast ? area : area + 1;
+  constexpr uint32_t kOutside = UINT32_MAX;
+  x += first_image * image_pitch * d.padded_channels;
   filter += ((int64_t(group) * d.slices.value + slice) * kWarpsDown + warp % kWarpsDown) * total_steps * 256 + lane;
 
   const int begin = d.splits.quotient(split * total_steps), end = d.splits.quotient((split + 1) * total_steps);
@@ -97,8 +104,10 @@ __global__ void __launch_bounds__(256)
       const auto place = places[row + pixel];
       if constexpr (kDeformable) blend[pass] = blends[row + pixel];
 #pragma unroll
-      for (int c = 0; c < kCorners; ++c)
-        reinterpret_cast<uint4&>(corners[pass][c]) = reinterpret_cast<const uint4*>(from)[place[c]];
+      for (int c = 0; c < kCorners; ++c) {
+        const bool skipped = kReadsLast && place[c] == kOutside;
+        reinterpret_cast<uint4&>(corners[pass][c]) = skipped ? uint4{} : reinterpret_cast<const uint4*>(from)[place[c]];
+      }
     });
   };
   const auto deposit = [&](int buffer) {
@@ -168,8 +177,9 @@ __global__ void __launch_bounds__(256)
         Vec<uint32_t, kCorners> place;
 #pragma unroll
         for (int c = 0; c < kCorners; ++c) {
-          place[c] =
-              (image * (area + 1) + (s.inside >> c & 1 ? (s.y + c / 2) * g.width + s.x + c % 2 : area)) * pixel_chunks;
+          const bool inside = s.inside >> c & 1;
+          place[c] = (image * image_pitch + (inside ? (s.y + c / 2) * g.width + s.x + c % 2 : area)) * pixel_chunks;
+          if (kReadsLast && !inside) place[c] = kOutside;
         }
         places[i] = place;
         if constexpr (kDeformable)
@@ -194,43 +204,13 @@ __global__ void __launch_bounds__(256)
     }
   }
 
-  // The epilogue goes through shared memory, so that a warp writes neighbouring pixels of one channel.
-  auto* staged = reinterpret_cast<float (*)[Tile::kOutPitch]>(memory);
-  const int share = Tile::kOutputs >> d.splits.shift;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    float* row = &staged[first_output + 8 * i + lane / 4][first_pixel + lane % 4 * 2];
-#pragma unroll
-    for (int j = 0; j < Tile::kTiles; ++j)
-      store(row + 8 * j, Vec<float, 2>{acc[i / 2][4 * j + i % 2 * 2], acc[i / 2][4 * j + i % 2 * 2 + 1]});
-  }
-  const int outputs = g.out_channels / g.groups, count = min(outputs - int(slice) * Tile::kOutputs, Tile::kOutputs);
-  const int first_channel = group * outputs + slice * Tile::kOutputs;
-  constexpr int kAcross = kPixels / 4, kDown = 256 / kAcross;
-  const int pixel = threadIdx.x % kAcross * 4;
-  const bool together = g.plane.value % 4 == 0 && uintptr_t(g.out) % 8 == 0;
-  T* to[4] = {};
-#pragma unroll
-  for (int e = 0; e < 4; ++e) {
-    if (origin + pixel + e < g.pixels && (e == 0 || !together)) to[e] = g.result(origin + pixel + e);
-  }
-  splits.scatter(memory);
-  if (threadIdx.x < kAcross * kDown) {
-#pragma unroll 2
-    for (int row = threadIdx.x / kAcross, output = split * share + row; row < share && output < count;
-         row += kDown, output += kDown) {
-      const float bias = g.bias ? float(g.bias[first_channel + output]) : 0.f;
-      auto values = load<4>(&staged[output][pixel]);
-      splits.reduce<Tile::kOutPitch>(values.at, share, row, pixel);
-      for (float& value : values.at) value += bias;
-      const auto rounded = convert<T>(values);
-      const int64_t offset = (first_channel + output) * g.plane.value;
-      if (together && to[0]) store_global(to[0] + offset, rounded);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        if (!together && to[e]) to[e][offset] = rounded[e];
-      }
-    }
+  const int outputs = g.out_channels / g.groups;
+  const Patch patch{origin, int(group * outputs + slice * Tile::kOutputs),
+                    min(outputs - int(slice) * Tile::kOutputs, Tile::kOutputs), Tile::kOutRows >> d.splits.shift};
+  if constexpr (kWritesLast) {
+    write_channels_last<Tile>(g, patch, acc, first_output, first_pixel, splits, memory);
+  } else {
+    write_channels_first<Tile>(g, patch, acc, first_output, first_pixel, splits, memory);
   }
   splits.close();
 }

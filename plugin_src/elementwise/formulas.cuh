@@ -1,6 +1,7 @@
-// The functions that ops' formulas call. `Index` is the generated kernel's unsigned type for offsets and sizes.
+// What a generated kernel can call. `Index` is its unsigned type for offsets and sizes.
 #pragma once
 
+#include "elementwise/functions.cuh"
 #include "elementwise/reducers.cuh"
 #include "elementwise/row_team.cuh"
 
@@ -19,76 +20,6 @@ template <class... Values>
 bool all_aligned(Values... values) {
   return (aligned(std::is_pointer_v<Values> ? 16 : kWidth, values) && ...);
 }
-
-// Arithmetic, for floats and integers. An integer divided by 0 gives 0.
-
-template <class T>
-__device__ T absolute(T x) {
-  if constexpr (std::is_floating_point_v<T>) {
-    return fabsf(x);
-  } else {
-    return x < 0 ? -x : x;
-  }
-}
-
-template <class T>
-__device__ T squared(T x) {
-  return x * x;
-}
-
-template <class T>
-__device__ T clamped(T x, T low, T high) {
-  return smaller(larger(x, low), high);
-}
-
-template <class T>
-__device__ T divided(T x, T y) {
-  return std::is_integral_v<T> && y == 0 ? 0 : x / y;
-}
-
-template <class T>
-__device__ T truncated_remainder(T x, T y) {
-  if constexpr (std::is_floating_point_v<T>) {
-    return fmodf(x, y);
-  } else {
-    return y == 0 ? 0 : x % y;
-  }
-}
-
-// Returns the remainder that has the sign of y.
-template <class T>
-__device__ T floored_remainder(T x, T y) {
-  const T rest = truncated_remainder(x, y);
-  return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
-}
-
-template <class T, class Exponent>
-__device__ T power(T x, Exponent exponent) {
-  if constexpr (std::is_floating_point_v<T>) {
-    return powf(x, float(exponent));
-  } else if constexpr (std::is_floating_point_v<Exponent>) {
-    const double exact = pow(double(x), double(exponent)), nearest = rint(exact);  // pow can be off by an ulp
-    return T(fabs(exact - nearest) <= 1e-15 * fabs(exact) ? nearest : exact);
-  } else {
-    if (exponent < 0) return x == 1 || x == -1 ? (exponent % 2 ? x : 1) : 0;
-    T product = 1;
-    for (; exponent > 0; exponent /= 2, x *= x) product *= exponent % 2 ? x : 1;
-    return product;
-  }
-}
-
-// Activations.
-
-__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
-
-__device__ inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
-
-// 0.5 * (1 + tanh(u)) is sigmoid(2 * u), which keeps its accuracy in the negative tail.
-__device__ inline float tanh_gelu(float x) {
-  return larger(x, -16.f) * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x));
-}
-
-__device__ inline float finite_or_zero(float x) { return fabsf(x) < INFINITY ? x : 0; }
 
 // Indices.
 

@@ -3,20 +3,9 @@
 
 #include <limits>
 
-#include "common/device.cuh"
+#include "elementwise/functions.cuh"
 
 namespace pipeline {
-
-// These two return NaN if either operand is NaN.
-template <class T>
-__device__ T larger(T x, T y) {
-  return x > y || x != x ? x : y;
-}
-
-template <class T>
-__device__ T smaller(T x, T y) {
-  return x < y || x != x ? x : y;
-}
 
 template <class T>
 struct Sum {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/tactics.cuh"
-#include "elementwise/gelu.cuh"
+#include "elementwise/in_place.cuh"
 #include "gemm/cublaslt.cuh"
 #include "gemm/problem.cuh"
 #include "gemm/quantize.cuh"
@@ -118,9 +118,10 @@ void gemm_with_blas(const P& p, const GemmTactic& tactic, const Blas& blas, void
       }
     }
   } else {
-    blas.run(BlasGemm<In>{p.a, p.b, p.out, p.m, p.n, p.k, false, true, p.bias, p.residual}, tf32, blas_workspace,
-             stream);
-    if constexpr (P::kGelu) gelu_in_place(p.out, p.m * p.n, stream);  // cuBLASLt's own is the tanh form
+    constexpr bool kSecondPass = P::kGelu || P::kGenerated;  // cuBLASLt's own GELU is the tanh form
+    blas.run(BlasGemm<In>{p.a, p.b, p.out, p.m, p.n, p.k, false, true, p.bias, kSecondPass ? nullptr : p.residual},
+             tf32, blas_workspace, stream);
+    if constexpr (kSecondPass) finish_in_place<P>(p.out, p.residual, p.m * p.n, stream);
   }
 }
 

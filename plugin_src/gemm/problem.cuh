@@ -22,12 +22,14 @@ enum Feature {
 constexpr int64_t kMaxInt8K = INT32_MAX / (128 * 128) / 256 * 256;
 
 // out = activation(a * b^T * scales + bias) + residual, for each of `matrices`. Scales apply to 8-bit operands.
-template <class In_, class Out_, int kFeatures = kPlain, class Real_ = Out_>
+// A generated `Epilogue` takes the place of the addition: it gets the activation's result and the residual.
+template <class In_, class Out_, int kFeatures = kPlain, class Real_ = Out_, class Epilogue = void>
 struct GemmProblem {
   using In = In_;
   using Out = Out_;
   using Real = Real_;
   static constexpr bool kGelu = kFeatures & kWithGelu, kResidual = kFeatures & kWithResidual;
+  static constexpr bool kGenerated = !std::is_void_v<Epilogue>;
   static constexpr bool kScaled = sizeof(In) == 1, kBlockScaled = kFeatures & kBlockScaledIn,
                         kQuantizes = kFeatures & kBlockScaledOut;
 
@@ -54,8 +56,13 @@ struct GemmProblem {
     return b_scales ? b_scales[(stacked_b ? matrix * n : 0) + column] : 1.f;
   }
   __device__ static float epilogue(float acc, float scale, float bias, float residual) {
-    float value = fmaf(acc, scale, bias);
-    if constexpr (kGelu) value = gelu<Real, bool(kFeatures & kNormalizedIn)>(value);
+    return finish<bool(kFeatures & kNormalizedIn)>(fmaf(acc, scale, bias), residual);
+  }
+  // This is the part of the epilogue after the bias.
+  template <bool kFinite = false>
+  __device__ static float finish(float value, float residual) {
+    if constexpr (kGelu) value = gelu<Real, kFinite>(value);
+    if constexpr (kGenerated) return Epilogue::apply(value, residual);
     return kResidual ? value + residual : value;
   }
 };

@@ -1,7 +1,8 @@
 """Generates the kernel of a region of ops that have formulas.
 
 The source is a struct, `Formula`, which one of two entry points launches. plugin_src/ops/elementwise gives each thread
-some elements of the results. plugin_src/ops/reduction gives each row to a team of threads.
+some elements of the results. plugin_src/ops/reduction gives each row to a team of threads. A few element-wise
+ops can also become the epilogue of a hand-written kernel.
 """
 
 from collections.abc import Mapping, Sequence
@@ -48,6 +49,27 @@ def generate(nodes: Sequence[Node], results: Sequence[Tensor], slots: Mapping[Te
     wide = f.has_lanes and not f.has_serial_loops  # a window's loop is long enough without a copy for each lane
     types: dict[str, Any] = {"Index": "uint32_t" if small else "uint64_t", "kWidth": width if wide else 1}
     return _with_struct(Kernel(source, types | constants, attrs), f, method, results, slots)
+
+
+def generate_epilogue(nodes: Sequence[Node], given: Mapping[Tensor, str], domain: Domain) -> str:
+    """Returns the struct `Generated`, whose `apply(value, residual)` computes the last of these element-wise nodes.
+
+    `given` has an expression for each operand that is neither a number nor another node's result.
+    """
+    f = Tracer(nodes, domain, 1, 1)
+    for tensor, expression in given.items():
+        f.bind(tensor, expression)
+    body = f.program.body.render(f"return {f.read(nodes[-1].result)};")
+    numbers = [
+        f"static constexpr {parameter.type} {name} = {_literal(parameter.value)};"
+        for name, parameter in f.program.parameters.items()
+    ]
+    inside = "\n".join([*numbers, f"__device__ static float apply(float value, float residual) {body}"])
+    return f'#include "elementwise/functions.cuh"\nstruct Generated {{\n{indent(inside, "  ")}\n}};'
+
+
+def _literal(number: float) -> str:
+    return repr(number).replace("inf", "INFINITY").replace("nan", "NAN")
 
 
 def _layout(shape: Shape, rows: Rows, domain: Domain) -> Rows:

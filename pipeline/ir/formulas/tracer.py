@@ -83,6 +83,10 @@ class Tracer(Indexer):
         """Returns a parameter that holds a float, or an integer or a size as int64."""
         return self.program.parameter("float" if isinstance(value, float) else "int64_t", value)
 
+    def bind(self, tensor: Tensor, expression: str) -> None:
+        """Makes an expression the tensor's first element, in place of a load."""
+        self._values[tensor, (Index(),) * tensor.spec.rank] = self.let(expression, value_type(tensor))
+
     def read(self, tensor: Tensor, at: Position = ()) -> str:
         """Returns the tensor's element at a position that lies inside it, with NumPy's broadcasting."""
         aligned = [*[Index()] * tensor.spec.rank, *at][len(at) :]

@@ -98,13 +98,20 @@ class Conv(FloatConv):
     def implied_padding(self, axis: Axis) -> Size | None:
         return (axis.result - 1) * axis.stride + axis.extent - axis.side if self.pads_to_same else None
 
-    def kernel(self, context: OpContext) -> Kernel | None:
+    def _convolution(self, context: OpContext) -> Convolution | None:
         if not (plane := self.plane(context)):
             return None
         y, x = plane
         shape, groups = (*context.operands["x1"].shape[:2], y.taps, x.taps), self.attrs.get("group", 1)
-        convolution = Convolution(shape, (y.stride, x.stride), (y.before, x.before), (y.dilation, x.dilation), groups)
-        return convolution.kernel(context, "x0", *self.filter_slots)
+        return Convolution(shape, (y.stride, x.stride), (y.before, x.before), (y.dilation, x.dilation), groups)
+
+    def kernel(self, context: OpContext) -> Kernel | None:
+        convolution = self._convolution(context)
+        return convolution.kernel(context, "x0", *self.filter_slots) if convolution else None
+
+    def channels_last_kernel(self, context: OpContext, reads_last: bool) -> Kernel | None:
+        convolution = self._convolution(context)
+        return convolution.channels_last_kernel(context, reads_last, "x0", *self.filter_slots) if convolution else None
 
     def flops(self, context: OpContext) -> Size:
         return 2 * volume(context.results[0].shape) * volume(context.operands["x1"].shape[1:])

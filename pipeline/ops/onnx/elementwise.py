@@ -13,7 +13,7 @@ from pipeline.ir.formulas import Position, Tracer
 from pipeline.ir.op import Emitter, Results, Values, broadcast
 from pipeline.ops.onnx.base import KeepsDtype, OnnxOp, onnx_node
 from pipeline.ops.onnx.float_sizes import fitted_values
-from pipeline.ops.onnx.formulas import FORMULAS
+from pipeline.ops.onnx.formulas import CHEAP, FORMULAS
 from pipeline.ops.shared_traits import Adds, Multiplies
 
 
@@ -33,6 +33,9 @@ class Elementwise(OnnxOp):
 
     def shapes(self, node: Node, domain: Domain, count: int) -> Sequence[Shape]:
         return [stretched([tensor.shape for tensor in node.inputs.values()], domain)] * count
+
+    def cheap(self, node: Node) -> bool:
+        return self.op in CHEAP
 
     def formula(self, f: Tracer, node: Node, at: Position) -> str:
         template, attrs = FORMULAS[self.op], {}
@@ -61,10 +64,13 @@ class Clip(Activation):
 class Pow(Elementwise):
     kinds = "Pow"
 
+    def cheap(self, node: Node) -> bool:
+        return node.x.spec.floating and node.y.number in (2, 3)
+
     def formula(self, f: Tracer, node: Node, at: Position) -> str:
         """Multiplies for a square or a cube, as `powf` takes too long to keep up with memory."""
-        if node.x.spec.floating and node.y.number in (2, 3):
-            return " * ".join([f.read(node.x, at)] * int(node.y.number))
+        if self.cheap(node):
+            return " * ".join([f.read(node.x, at)] * int(node.y.number or 0))
         return super().formula(f, node, at)
 
 

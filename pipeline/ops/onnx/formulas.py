@@ -1,7 +1,7 @@
 """The formula of each element-wise ONNX op, in C++.
 
 A number stands for an operand, a name for an attribute, and `mode_is_x` for whether the text attribute `mode` is "x".
-Floats are float32. What is not in CUDA's math library is in plugin_src/elementwise/formulas.cuh.
+Floats are float32. What is not in CUDA's math library is in plugin_src/elementwise/functions.cuh.
 """
 
 FORMULAS = {
@@ -72,3 +72,8 @@ FORMULAS = {
     "Where": "{0} ? {1} : {2}",
     "Xor": "{0} != {1}",
 }
+
+CHEAP = frozenset(
+    "Abs Add Clip Div Gelu HardSigmoid HardSwish LeakyRelu Max Min Mul Neg Relu Sigmoid Sub Tanh".split()  # noqa: SIM905
+)
+"""The ops that an epilogue takes. It is unrolled over a whole tile, so a long formula would take minutes to compile."""

@@ -1,5 +1,6 @@
 // out = activation(x * weight^T + bias) + residual, for x [..., K] and weight [N, K], which has scales in 8 bits. If
-// kChannels is not 0, a LayerNorm of x comes first. gemm/dispatch.cuh chooses the kernel.
+// kChannels is not 0, a LayerNorm of x comes first. A generated `Epilogue` replaces the addition of the residual.
+// gemm/dispatch.cuh chooses the kernel.
 //
 // Rows that are normalised or quantised go through the workspace, unless they are few. The LayerNorm quantises as it
 // writes.
@@ -10,7 +11,9 @@ struct Plan {
   const Call& call;
   GemmTactic tactic;
   Workspace workspace;
-  GemmProblem<E, T, (kGelu ? kWithGelu : 0) | (kResidual ? kWithResidual : 0) | (kChannels ? kNormalizedIn : 0)> p;
+  GemmProblem<E, T, (kGelu ? kWithGelu : 0) | (kResidual ? kWithResidual : 0) | (kChannels ? kNormalizedIn : 0), T,
+              Epilogue>
+      p;
   void* scratch;
 
   Plan(const Call& call, GemmTactic tactic) : call(call), tactic(tactic), workspace(call.workspace) {
