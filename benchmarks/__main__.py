@@ -29,7 +29,7 @@ def main(
         raise typer.Exit(MachineError.exit_code)
     import torch
 
-    from benchmarks import attention, convolutions, generated, host, ops, selection, swin
+    from benchmarks import attention, channels_last, convolutions, generated, host, networks, ops, selection, swin
 
     patterns = [form for word in only.replace(",", " ").split() or ["*"] for form in (word, f"{word}[/-]*")]
 
@@ -37,7 +37,8 @@ def main(
         return [case for case in cases if any(fnmatch.fnmatch(str(case), pattern) for pattern in patterns)]
 
     single_ops = [*attention.CASES, *convolutions.CASES, *selection.CASES, *ops.CASES]
-    every_case = [*swin.CASES, *generated.CASES, *single_ops, *host.CASES]
+    exported = [*generated.CASES, *channels_last.CASES]
+    every_case = [*swin.CASES, *networks.CASES, *exported, *single_ops, *host.CASES]
     if not chosen(every_case):
         raise typer.BadParameter(f"'{only}' matches none of {', '.join(map(str, every_case))}")
     results = []
@@ -46,7 +47,8 @@ def main(
         for result in itertools.chain(
             host.run(chosen(host.CASES), Path(scratch), weights),
             swin.run(chosen(swin.CASES), Path(scratch), weights),
-            generated.run(chosen(generated.CASES), Path(scratch)),
+            networks.run(chosen(networks.CASES), Path(scratch)),
+            generated.run(chosen(exported), Path(scratch)),
             ops.run(chosen(single_ops), Path(scratch)),
         ):
             results.append(result)

@@ -22,9 +22,10 @@ class Case:
     label: str
     function: Callable[..., torch.Tensor]
     shapes: Sequence[Shape]
+    group: str = "generated"
 
     def __str__(self) -> str:
-        return f"generated/{self.label},{'x'.join(map(str, self.shapes[0]))}"
+        return f"{self.group}/{self.label},{'x'.join(map(str, self.shapes[0]))}"
 
 
 def _cases(label: str, function: Callable[..., torch.Tensor], *inputs: Shape | list[Shape]) -> list[Case]:
@@ -71,11 +72,12 @@ def run(cases: Sequence[Case], scratch: Path) -> Iterator[Result]:
     for case in cases:
         torch.manual_seed(0)
         inputs = {f"x{i}": torch.randn(shape, dtype=torch.half, device="cuda") for i, shape in enumerate(case.shapes)}
+        expected = case.function(*(x.double() for x in inputs.values()))
         path = export(Function(case.function), inputs, ["y"], {}, scratch / "generated.onnx")
-        config = {"onnx": path.name, "backend": "cuda", "precision": "fp16", "builder": {"tune": False}}
+        config = {"onnx": path.name, "backend": "cuda", "precision": "fp16"}
         (scratch / "generated.yaml").write_text(yaml.safe_dump(config))
         compiled = pipeline.compile(scratch / "generated.yaml")
-        engine, expected = start_engine(compiled), case.function(*(x.double() for x in inputs.values()))
+        engine = start_engine(compiled)
         error = checked(relative_error(engine(**inputs)["y"], expected), 2e-3, str(case))
         peer = graph_timer(functools.partial(case.function, *inputs.values()))
         times = medians({"ours": engine_timer(engine, inputs), "peer": peer})

@@ -1,9 +1,11 @@
 """Timing, and the record of one comparison."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -59,6 +61,19 @@ def stream_timer(function: Callable[[], object]) -> Timer:
         return [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
     return time
+
+
+def wall_timer(call: Callable[[], object], calls: int, samples: int = 8) -> Timer:
+    """Times each of `calls` in a row on the host's clock, until the GPU has finished them."""
+
+    def once() -> float:
+        start = perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        return 1000 * (perf_counter() - start) / calls
+
+    return lambda: [once() for _ in range(math.ceil(samples / calls))]
 
 
 def graph_timer(function: Callable[[], object]) -> Timer:

@@ -3,14 +3,10 @@
 Where an edition of TensorRT can run, its engine of native layers is timed too.
 """
 
-import contextlib
 import functools
-import multiprocessing
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +16,8 @@ from safetensors.torch import load_file, save_file
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 import pipeline
-from benchmarks.measure import Result, Timer, checked, engine_timer, graph_timer, medians, relative_error
+from benchmarks.compiled_peer import Peer
+from benchmarks.measure import Result, Timer, checked, engine_timer, medians, relative_error
 from pipeline.accuracy.limits import DEFAULTS
 from pipeline.accuracy.photos import list_photos, read_photo
 from pipeline.backends.selection import BACKENDS
@@ -117,37 +114,8 @@ def _photos(model: str, batch: int) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(np.stack(rows))).cuda()
 
 
-def _serve_peer(pipe: Connection, model: str, batch: int, weights: Path, fused_attention: bool) -> None:
-    """Compiles, says how much memory a call takes, and then times on request."""
-    torch.set_num_threads(1)
-    network = timm_model(model, weights, fused_attention).half()
-    call = functools.partial(torch.compile(network, dynamic=False), _photos(model, batch).half())
-    call()
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    memory = torch.cuda.max_memory_allocated()
-    timer = graph_timer(call)
-    pipe.send(memory)
-    with contextlib.suppress(EOFError):  # the benchmark is over
-        while pipe.recv():
-            pipe.send(timer())
-
-
-class Peer:
-    """`torch.compile` in a process of its own, so that all the peers compile at once."""
-
-    def __init__(self, model: str, batch: int, weights: Path, fused_attention: bool) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        context.Process(target=_serve_peer, args=(theirs, model, batch, weights, fused_attention), daemon=True).start()
-
-    @functools.cached_property
-    def memory(self) -> int:
-        return self.pipe.recv()
-
-    def __call__(self) -> list[float]:
-        self.pipe.send(True)
-        return self.pipe.recv()
+def _peer_setup(case: Case, weights: Path, fused_attention: bool) -> tuple[torch.nn.Module, list[torch.Tensor]]:
+    return timm_model(case.model, weights, fused_attention).half(), [_photos(case.model, case.batch).half()]
 
 
 def _weights(model: str, scratch: Path, swin_t_weights: Path | None) -> Path:
@@ -164,10 +132,12 @@ def _tensorrt_here() -> str | None:
 
 
 def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     weights = {model: _weights(model, scratch, swin_t_weights) for model in {case.model for case in cases}}
     peers = {
-        case: {form: Peer(case.model, case.batch, weights[case.model], form == "sdpa") for form in ("matmul", "sdpa")}
+        case: {
+            form: Peer(functools.partial(_peer_setup, case, weights[case.model], form == "sdpa"))
+            for form in ("matmul", "sdpa")
+        }
         for case in cases
         if case.precision == "fp16"
     }
