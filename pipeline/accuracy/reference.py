@@ -79,9 +79,16 @@ class OriginalFile:
         content = model.SerializeToString() if any(changed) or folder != path.parent.resolve() else path
         del model
         self._session = Session(content, folder)
+        self._normalizers = {}
+        """Under `images.uint8`, what turns the pixels into the input that the file takes."""
+        for node in [node for node in network.nodes if node.is_a("normalize_image")]:
+            front = network.yielding({node.result.name: node.result.spec})
+            self._normalizers[front.nodes[0].x.name] = CpuModel(float32_reference(front))
 
     def __call__(self, /, **inputs: np.ndarray) -> Arrays:
         feed = {name: np.asarray(inputs[name], widened(inputs[name].dtype.name), order="C") for name in self._inputs}
+        for name, normalize in self._normalizers.items():
+            (feed[name],) = normalize(**inputs).values()
         try:
             return self._session.run(self._outputs, feed)
         except PipelineError as error:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +109,6 @@ def validate(path: str | Path, overrides: Mapping[str, Any] | None = None, any_b
         with _mistake_at(config.at("images", "uint8"), problems):
             config, network = with_uint8_input(config, network)
     used = prepare(padded(network, problems), config, problems)
-    if config.settings.images.uint8:  # an ONNX file does not take the new input, so it cannot be the reference
-        used = replace(used, onnx=None)
     validated = Validated(config, used)
     if not problems:
         with _mistake_at(config.at("labels"), problems):

@@ -48,7 +48,9 @@ def test_it_adds_one_launch_to_swin_and_changes_no_other(tmp_path):
 @needs_rtx
 def test_tensorrt_builds_it(tmp_path):
     path = imported(tmp_path, backend="tensorrt-rtx", precision="fp16", verify={"data": str(ROOT / "configs/photos")})
-    manifest = pipeline.verify(path, UINT8, tmp_path / "out").manifest
+    bundle = pipeline.verify(path, UINT8, tmp_path / "out")
+    manifest = bundle.manifest
+    assert bundle.report.verification.reference == "model.onnx"
     assert manifest.inputs["x"].dtype == "uint8" and manifest.preprocessing.layout == "NHWC"
 
 
