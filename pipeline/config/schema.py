@@ -214,7 +214,7 @@ class Builder(Model):
     """Whether to look for built-in ops among the nodes of an ONNX file."""
     fuse: bool = True
     tune: bool = True
-    """Whether the cuda back end times each plugin's tactics, when there is a GPU."""
+    """Whether the cuda and tensorrt back ends time each plugin's tactics, when there is a GPU."""
     measure: bool = False
     """Whether standard TensorRT settles `impl: auto` by building and timing each family of plugins."""
     workspace_mib: Positive | None = None
