@@ -28,12 +28,15 @@ def triton(
     assume_independent: Annotated[
         bool, typer.Option("--assume-independent", help="Take it that custom ops treat each sample of a batch alone.")
     ] = False,
+    cuda_graphs: Annotated[
+        bool, typer.Option("--cuda-graphs", help="Turn on the CUDA graphs of Triton's TensorRT back end.")
+    ] = False,
 ) -> None:
     """Write a model for Triton Inference Server, and the script that serves it."""
     from pipeline.serving.triton import export_triton
 
     with reporting():
-        done = export_triton(bundle, repository, name, instances, python, assume_independent)
+        done = export_triton(bundle, repository, name, instances, python, assume_independent, cuda_graphs)
         print(f"wrote {done.model}, for Triton's {done.backend} back end")
         print(f"dynamic batching: {f'off; {done.unbatched}' if done.unbatched else f'up to {done.max_batch_size}'}")
         print(f"the server needs {done.needs}")
