@@ -1,23 +1,29 @@
-"""What Swin-T costs around its graph: calling it, loading it, and serving dynamic shapes."""
+"""What Swin-T costs around its graph: calling it from Python and from C, loading it, and serving dynamic shapes."""
 
 import functools
 import math
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import pipeline
+from benchmarks.c_example import compile_example
 from benchmarks.measure import RUNS, Result, Timer, engine_timer, medians, relative_error
 from benchmarks.swin import CONFIGS, PRETRAINED
+from pipeline.serving.c_export import export_c
 from pipeline.stages.build import start_engine
 
 CASES = ["host/swin-t"]
 SAMPLES, TURNS = 8, 40
 """Turns are short, because the GPU's clock drifts by more than a call adds."""
+C_TURNS, C_RUNS = 5, 100
+"""The C example times its second round of C_RUNS launches, and so does its peer."""
 _LOAD = """
 import sys, time, pipeline.runtime.gpu
 pipeline.runtime.gpu.get_gpu().context
@@ -40,12 +46,26 @@ def _wall_timer(call: Callable[[], object], calls: int) -> Timer:
     return lambda: [once() for _ in range(math.ceil(SAMPLES / calls))]
 
 
+def _from_c(example: Path, image: np.ndarray, replay: Callable[[], object], expected: torch.Tensor) -> Result:
+    """Sets the time that the C example reports for its graph against that of Python's graph, in turns."""
+    command = [str(example), str(example.parent), ",".join(map(str, image.shape))]
+    times, bare = [], []
+    for _ in range(C_TURNS):
+        done = subprocess.run(command, input=image.tobytes(), capture_output=True, check=True)
+        times.append(float(done.stderr.splitlines()[-1].split()[0]))
+        bare.append([_wall_timer(replay, C_RUNS)()[0] for _ in range(2)][-1])
+    found = torch.frombuffer(bytearray(done.stdout), dtype=expected.dtype).view_as(expected).cuda()
+    wall, peer = statistics.median(times), statistics.median(bare)
+    notes = {"µs more": round(1000 * (wall - peer)), "values differ": int((found != expected).sum())}
+    return Result(f"host/b{len(image)},c", wall, "launching the graph", peer, relative_error(found, expected), notes)
+
+
 def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Iterator[Result]:
     if not cases:
         return
     config, settings = CONFIGS / "swin.yaml", {"weights": swin_t_weights or PRETRAINED, "backend": "cuda"}
     bundle = pipeline.verify(config, settings | {"dims.batch.max": 32}, scratch / "host")
-    engine = pipeline.load(bundle)
+    engine, example = pipeline.load(bundle), compile_example(export_c(bundle, scratch / "host-c"))
     for batch in (1, 32):
         image = torch.randn(batch, 3, 224, 224, device="cuda")
         array, expected = image.cpu().numpy(), torch.from_dlpack(engine(image=image)["logits"])
@@ -64,6 +84,7 @@ def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Ite
             wall, bare = medians(timers, TURNS).values()
             notes = {"µs more": round(1000 * (wall - bare))}
             yield Result(f"host/b{batch},{label}", wall, "launching the graph", bare, error, notes)
+        yield _from_c(example, array, replay, expected)
     static = start_engine(pipeline.compile(config, settings | {"dims.batch": 32}))
     times = medians(
         {name: engine_timer(rival, {"image": image}) for name, rival in (("dynamic", engine), ("static", static))}

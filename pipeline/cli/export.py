@@ -1,4 +1,4 @@
-"""The commands that hand a bundle to a server."""
+"""The commands that hand a bundle to a server, or to a C program."""
 
 import shlex
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from pipeline.cli.common import app, reporting
 
-export = typer.Typer(help="Write a bundle in the form that a server takes.", no_args_is_help=True)
+export = typer.Typer(help="Write a bundle in the form that a server or a C program takes.", no_args_is_help=True)
 app.add_typer(export, name="export")
 
 
@@ -41,3 +41,17 @@ def triton(
         print(f"dynamic batching: {f'off; {done.unbatched}' if done.unbatched else f'up to {done.max_batch_size}'}")
         print(f"the server needs {done.needs}")
         print(f"to start tritonserver on it: sh {shlex.quote(str(done.script))}")
+
+
+@export.command()
+def c(
+    bundle: Annotated[Path, typer.Argument(help="The folder of a cuda bundle.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to create.")],
+) -> None:
+    """Write a model that a C or C++ program can run, with the source of the C interface and an example."""
+    from pipeline.serving.c_export import EXAMPLE_ARGUMENTS, export_c
+
+    with reporting():
+        export_c(bundle, folder)
+        print(f"wrote {folder}")
+        print(f"to compile the example: cd {shlex.quote(str(folder))} && nvcc {shlex.join(EXAMPLE_ARGUMENTS)}")
