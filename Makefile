@@ -27,7 +27,7 @@ test:
 lint:
 	@$(call with,lint) -m ruff check . && "$$python" -m ruff format --check . && "$$python" -m mypy && \
 	  "$$(dirname "$$python")/lint-imports" --no-cache && \
-	  git ls-files -z '*.cu' '*.cuh' '*.h' '*.cpp' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
+	  git ls-files -z '*.cu' '*.cuh' '*.h' '*.c' '*.cpp' | xargs -0 "$$(dirname "$$python")/clang-format" --dry-run -Werror
 
 # The first run compiles the plugins, which the sanitizer would slow down. racecheck reports hazards inside cuBLASLt's
 # own kernels (nvjet). Runs that exclude those by name have crashed, so they are dropped from its log instead.

@@ -1,11 +1,9 @@
 """What Swin-T costs around its graph: calling it from Python and from C, loading it, and serving dynamic shapes."""
 
 import functools
-import math
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,13 +12,13 @@ import torch
 
 import pipeline
 from benchmarks.c_example import compile_example
-from benchmarks.measure import RUNS, Result, Timer, engine_timer, medians, relative_error
+from benchmarks.measure import RUNS, Result, engine_timer, medians, relative_error, wall_timer
 from benchmarks.swin import CONFIGS, PRETRAINED
 from pipeline.serving.c_export import export_c
 from pipeline.stages.build import start_engine
 
 CASES = ["host/swin-t"]
-SAMPLES, TURNS = 8, 40
+TURNS = 40
 """Turns are short, because the GPU's clock drifts by more than a call adds."""
 C_TURNS, C_RUNS = 5, 100
 """The C example times its second round of C_RUNS launches, and so does its peer."""
@@ -33,19 +31,6 @@ print(1000 * (time.perf_counter() - start))
 """
 
 
-def _wall_timer(call: Callable[[], object], calls: int) -> Timer:
-    """Milliseconds for each of `calls` in a row, until the GPU has finished them."""
-
-    def once() -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        torch.cuda.synchronize()
-        return 1000 * (time.perf_counter() - start) / calls
-
-    return lambda: [once() for _ in range(math.ceil(SAMPLES / calls))]
-
-
 def _from_c(example: Path, image: np.ndarray, replay: Callable[[], object], expected: torch.Tensor) -> Result:
     """Sets the time that the C example reports for its graph against that of Python's graph, in turns."""
     command = [str(example), str(example.parent), ",".join(map(str, image.shape))]
@@ -53,7 +38,7 @@ def _from_c(example: Path, image: np.ndarray, replay: Callable[[], object], expe
     for _ in range(C_TURNS):
         done = subprocess.run(command, input=image.tobytes(), capture_output=True, check=True)
         times.append(float(done.stderr.splitlines()[-1].split()[0]))
-        bare.append([_wall_timer(replay, C_RUNS)()[0] for _ in range(2)][-1])
+        bare.append([wall_timer(replay, C_RUNS)()[0] for _ in range(2)][-1])
     found = torch.frombuffer(bytearray(done.stdout), dtype=expected.dtype).view_as(expected).cuda()
     wall, peer = statistics.median(times), statistics.median(bare)
     notes = {"µs more": round(1000 * (wall - peer)), "values differ": int((found != expected).sum())}
@@ -80,7 +65,7 @@ def run(cases: Sequence[str], scratch: Path, swin_t_weights: Path | None) -> Ite
         ):
             error = relative_error(torch.from_dlpack(engine(image=value)["logits"]).cuda(), expected)
             call = functools.partial(engine, image=value)
-            timers = {"call": _wall_timer(call, calls), "graph": _wall_timer(replay, calls)}
+            timers = {"call": wall_timer(call, calls), "graph": wall_timer(replay, calls)}
             wall, bare = medians(timers, TURNS).values()
             notes = {"µs more": round(1000 * (wall - bare))}
             yield Result(f"host/b{batch},{label}", wall, "launching the graph", bare, error, notes)
