@@ -148,7 +148,8 @@ def test_a_dynamically_quantised_file_runs_in_floats(tmp_path, name, fused):
     source = from_text(tmp_path, text, WEIGHTS | {"small": noise((16, 48), scale=0.2)}, 13)
     path, options = tmp_path / "quantised.onnx", onnxruntime.SessionOptions()
     weight_type = QuantType.QUInt8 if name == "convolution" else QuantType.QInt8
-    quantize_dynamic(source, path, per_channel=name == "linear", weight_type=weight_type)
+    # With weights of the full 8 bits, ONNX Runtime's own sums saturate on x86 processors that lack VNNI.
+    quantize_dynamic(source, path, per_channel=name == "linear", weight_type=weight_type, reduce_range=True)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
     rounding = onnxruntime.InferenceSession(path, options)
