@@ -34,9 +34,7 @@ class Search:
         if (key := frozenset(precisions.items())) not in self._errors:
             model, judge = self.simulate(with_precisions(self.source, precisions)), self.judge
             self._errors[key] = max(
-                result.excess
-                for batch in self.batches
-                for result in judge.compare(batch, judge.on_cpu(model, batch.dims, batch.inputs)).values()
+                judge.excess(batch, judge.on_cpu(model, batch.dims, batch.inputs)) for batch in self.batches
             )
         return self._errors[key]
 

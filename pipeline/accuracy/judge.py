@@ -1,6 +1,7 @@
 """Compares a network's results with the float32 reference, one batch at a time."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -61,31 +62,44 @@ class Judge:
 
     def compare(self, batch: Batch, found: Arrays, rank: bool = False) -> dict[str, Comparison]:
         """Compares each output, once trimmed. If one fails, a selection may have broken a tie the other way."""
+        strict = self._against(batch.expected, batch, found, rank)
+        ties, followed = self._after_ties(batch, found, strict)
+        return self._against(followed, batch, found, rank) if ties <= 1 else strict
+
+    def excess(self, batch: Batch, found: Arrays) -> float:
+        """Returns the largest error as a multiple of its limit.
+
+        A wrong choice counts by how far it is from a tie. The error that it causes in the outputs is large however
+        near it came, and so would not show which ops bring it nearer.
+        """
+        results = self._against(batch.expected, batch, found)
+        ties, followed = self._after_ties(batch, found, results)
+        if math.isinf(ties):
+            return max(result.excess for result in results.values())
+        return max(ties, *(result.excess for result in self._against(followed, batch, found).values()))
+
+    def _against(self, expected: Arrays, batch: Batch, found: Arrays, rank: bool = False) -> dict[str, Comparison]:
         outputs = self.signature.trim(batch.dims, found)
+        return {name: compare(outputs[name], expected[name], self.limits[name], rank) for name in batch.expected}
 
-        def against(expected: Arrays) -> dict[str, Comparison]:
-            return {name: compare(outputs[name], expected[name], self.limits[name], rank) for name in batch.expected}
+    def _after_ties(self, batch: Batch, found: Arrays, strict: Mapping[str, Comparison]) -> tuple[float, Arrays]:
+        """Returns how far the engine's choices are from ties, and the outputs of a reference that follows them.
 
-        strict = against(batch.expected)
+        The distance is infinite, and there are no outputs, unless a choice may explain a failure in `strict`.
+        """
         if not self.selections or not any(result.failure for result in strict.values()):
-            return strict
-        followed = self._after_ties(batch, found)
-        return strict if followed is None else against(followed)
-
-    def _after_ties(self, batch: Batch, found: Arrays) -> Arrays | None:
-        """Returns the outputs of a reference that follows the engine's choices, or None unless those were ties."""
+            return math.inf, {}
         if not all(selection.well_formed(found, batch.dims) for selection in self.selections):
-            return None
+            return math.inf, {}
         model, selections = self._follower
         choices = choices_of(model.network, selections)
         if list(choices.values()) != list(self.choices.values()):
-            return None
+            return math.inf, {}
         given = {**batch.inputs, **{ours: found[theirs] for ours, theirs in zip(choices, self.choices, strict=True)}}
         tensors = given | self.on_cpu(model, batch.dims, given)
-        for ours, theirs in zip(selections, self.selections, strict=True):
-            if not ours.within_ties(tensors, self.limits[theirs.choices[0]]):
-                return None
-        return self.signature.trim(batch.dims, tensors)
+        pairs = zip(selections, self.selections, strict=True)
+        ties = max(ours.excess(tensors, self.limits[theirs.choices[0]]) for ours, theirs in pairs)
+        return (ties, {}) if math.isinf(ties) else (ties, self.signature.trim(batch.dims, tensors))
 
     @functools.cached_property
     def _follower(self) -> tuple[CpuModel, list[Selection]]:

@@ -35,8 +35,11 @@ class Selection:
         """Tells whether the engine's choices are ones that the op could make for some operands."""
         return True
 
-    def within_ties(self, tensors: Arrays, limits: Limits) -> bool:
-        """Tells whether the choices in `tensors` are right for operands that are within the limits of those there."""
+    def excess(self, tensors: Arrays, limits: Limits) -> float:
+        """Returns how far the operands in `tensors` must move for its choices to be right, as a multiple of a tie.
+
+        It is infinite for a wrong choice whose distance has no measure.
+        """
         raise NotImplementedError
 
     def _operands(self, tensors: Arrays) -> list[np.ndarray]:
@@ -52,6 +55,13 @@ def _ties(scores: np.ndarray, values: np.ndarray, limits: Limits) -> np.ndarray:
     rounding = min(limits.relative_error, DEFAULTS["fp16"].relative_error)
     lead = np.minimum(np.abs(values - np.median(scores, axis=1, keepdims=True)), np.abs(values))
     return 2 * limits.relative_error * spread + rounding * lead + limits.resolution * np.abs(values)
+
+
+def _in_ties(gaps: np.ndarray, ties: np.ndarray) -> float:
+    """Returns the largest of the gaps as a multiple of its tie."""
+    with np.errstate(divide="ignore"):
+        ratios = gaps[gaps != 0] / ties[gaps != 0]
+    return float(np.where(np.isnan(ratios), np.inf, ratios).max(initial=0))
 
 
 class _Take(Op):
@@ -90,27 +100,27 @@ class Ranking(Selection):
         rows, length = np.sort(self._rows(found[self.choices[0]])), concrete(self.node.x.shape, dims)[self.selects.axis]
         return bool(rows.min() >= 0 and rows.max() < length and (rows[:, 1:] != rows[:, :-1]).all())
 
-    def within_ties(self, tensors: Arrays, limits: Limits) -> bool:
+    def excess(self, tensors: Arrays, limits: Limits) -> float:
         scores = self._rows(tensors[self.node.x.name]).astype(np.float64)
         scores = -scores if self.selects.largest else scores
         finite = np.nan_to_num(scores, posinf=1e38, neginf=-1e38)
         chosen = np.take_along_axis(finite, self._rows(tensors[self.choices[0]]), axis=1)
         chosen = chosen if self.selects.ordered else np.sort(chosen)
         best = np.sort(np.partition(finite, chosen.shape[1] - 1)[:, : chosen.shape[1]])
-        return bool((np.abs(chosen - best) <= _ties(scores, best, limits)).all())
+        return _in_ties(np.abs(chosen - best), _ties(scores, best, limits))
 
 
 class Threshold(Selection):
     """A comparison of floats that decides which elements a NonZero lists."""
 
-    def within_ties(self, tensors: Arrays, limits: Limits) -> bool:
+    def excess(self, tensors: Arrays, limits: Limits) -> float:
         operands = self._operands(tensors)
         flipped = (tensors[self.choices[0]] != self.node.op.compute(operands, 1)[0]).reshape(1, -1)
         left, right = (side.reshape(1, -1) for side in np.broadcast_arrays(*operands))
         ties = np.maximum(_ties(left, left, limits), _ties(right, right, limits))[flipped]
         gaps = np.abs(left[flipped] - right[flipped])
         # Values that are exactly equal, such as the zeros after a ReLU, are not so by rounding.
-        return bool(((gaps > 0) & (gaps <= ties)).all())
+        return _in_ties(gaps, ties) if gaps.all() else np.inf
 
 
 class Suppression(Selection):
@@ -124,7 +134,7 @@ class Suppression(Selection):
         groups = rows[:count, 0] * shape[1] + rows[:count, 1]
         return bool((np.diff(groups) >= 0).all() and len(np.unique(rows[:count], axis=0)) == count)
 
-    def within_ties(self, tensors: Arrays, limits: Limits) -> bool:
+    def excess(self, tensors: Arrays, limits: Limits) -> float:
         assert isinstance(self.node.op, NonMaxSuppression)
         boxes, scores, *settings = self._operands(tensors)
         most, iou_threshold, score_threshold = (setting.item() for setting in settings)
@@ -136,12 +146,13 @@ class Suppression(Selection):
             _ties(scores, scores, limits),
         )
         images = [Candidates(image, self.node.op.centred, limits.relative_error) for image in boxes]
-        return all(
+        right = all(
             could_keep(
                 indices, images[group // classes], scores[group], ties[group], most, iou_threshold, score_threshold
             )
             for group, indices in enumerate(kept)
         )
+        return 0 if right else np.inf
 
 
 def _masking(network: Network) -> set[Tensor]:

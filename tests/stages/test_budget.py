@@ -90,6 +90,32 @@ def test_scores_that_swap_places_in_a_topk_are_no_error(tmp_path):
     assert all(case.outputs["boxes"].relative_error < 2e-3 for case in report.verification.cases)
 
 
+TWO_STAGES = """
+g (float[batch, 1000, 16] x, float[batch, 1000] s0) => (float[batch, 50, 16] y) {
+  SCORING
+  scores, picked = TopK(s12, k)  column = Unsqueeze(picked, last)  spread = Tile(column, wide)
+  chosen = GatherElements<axis = 1>(x, spread)  a = MatMul(chosen, u)  b = Tanh(a)  c = MatMul(b, u)  y = Tanh(c)
+}"""
+
+
+@needs_rtx
+def test_a_wrong_choice_raises_only_ops_that_feed_it(tmp_path):
+    """Each scoring op rounds the scores by less than a tie, and together they move them by more."""
+    steps = [f"[score{n}] s{n + 1} = Add(s{n}, shift{n})" for n in range(12)]
+    offsets = np.stack([24 + noise((1000,), seed=n) / 4 for n in range(11)])
+    shifts = np.diff(np.pad(offsets, [(1, 1), (0, 0)]), axis=0)  # they add up to zero
+    weights = {f"shift{n}": shift for n, shift in enumerate(shifts)}
+    weights |= {
+        "u": noise((16, 16), scale=0.5),
+        "last": np.array([2]),
+        "k": np.array([50]),
+        "wide": np.array([1, 1, 16]),
+    }
+    path = config_for(from_text(tmp_path, TWO_STAGES.replace("SCORING", " ".join(steps)), weights), **RTX)
+    raised = pipeline.verify(path, out=tmp_path / "out").report.raised
+    assert raised and all(name.startswith("score") for name in raised)
+
+
 @needs_rtx
 @pytest.mark.parametrize("fault", [np.flip, lambda picked: picked[:, [0, *range(49)]], lambda picked: picked - 1])
 def test_a_wrong_choice_is_still_an_error(tmp_path, monkeypatch, fault):

@@ -62,7 +62,7 @@ def failures(folder, graph, engine_weights=None, fault=None):
 @pytest.mark.parametrize("graph", [DETECTOR, MASKED], ids=["nms", "mask"])
 def test_near_ties_that_change_the_selection_are_no_error(tmp_path, monkeypatch, graph):
     assert failures(tmp_path, graph) == []
-    monkeypatch.setattr(Judge, "_after_ties", lambda *_: None)
+    monkeypatch.setattr(Judge, "_after_ties", lambda *_: (np.inf, {}))
     assert failures(tmp_path, graph)
 
 
