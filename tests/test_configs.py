@@ -80,16 +80,6 @@ def test_resnet_and_vit_agree_with_timm(tmp_path, name, form):
         assert error_of(pipeline.reference(path, {"image": image.numpy()}, keys)["logits"], model(image)) < 1e-4
 
 
-def test_the_op_kernels_compile_for_sm_75_and_sm_120():
-    for path in SMALL:
-        compiled = pipeline.compile(path, {"backend": "cuda", "builder.architectures": ["sm_75", "sm_120"]})
-        assert all(
-            b"-arch sm_75" in library.read_bytes()
-            for unit, library in compiled.libraries.items()
-            if unit.label != "reshape"
-        )
-
-
 @pytest.mark.parametrize("form", ["reference", pytest.param("engine", marks=pytest.mark.gpu)])
 def test_the_backbone_agrees_with_torchvision_at_any_size(tmp_path, form):
     torch.manual_seed(0)

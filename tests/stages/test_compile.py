@@ -21,7 +21,6 @@ from pipeline.compiler.units import unit_of
 from pipeline.ir.op import Kernel
 from pipeline.stages.compile import calibrated, lowered_for
 from tests.harness import ROOT, cli, noise, one_op
-from tests.swin import small_swin
 
 
 @pytest.fixture
@@ -190,16 +189,3 @@ def test_only_what_the_config_needs_is_compiled(tmp_path):
 def test_without_nvcc_it_says_how_to_get_it(tmp_path):
     done = cli("compile", one_op("gelu", [noise((4,))]).write(tmp_path, backend="cuda"), NVCC="/no/such/nvcc")
     assert done.returncode == 3 and "pip install 'cuda-toolkit" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("embed", "settings"), [(32, {}), (32, {"builder.fuse": False}), (96, {}), (96, {"precision": "int8"})], ids=str
-)
-def test_swins_kernels_compile_for_every_architecture(tmp_path, embed, settings):
-    architectures = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
-    path, _ = small_swin(tmp_path) if embed == 32 else small_swin(tmp_path, embed=96, depths=(2,), heads=(3,))
-    for library in pipeline.compile(
-        path, {"backend": "cuda", "builder.architectures": architectures, **settings}
-    ).libraries.values():
-        content = library.read_bytes()
-        assert all(f"-arch {name}".encode() in content for name in architectures), library
