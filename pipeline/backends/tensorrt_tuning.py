@@ -21,6 +21,7 @@ from pipeline.bundle.bundle import NETWORK_FILE, PLAN_FILE, PLUGINS_FOLDER, Bund
 from pipeline.bundle.plan import Plan, PluginSpec, Step, Tuned
 from pipeline.bundle.records import dump
 from pipeline.ir import Domain, Network
+from pipeline.ir.sweep import tuning_shapes
 from pipeline.runtime import adapter
 from pipeline.runtime.description import Description
 from pipeline.runtime.gpu import DeviceBuffer, Gpu, Stream, find_gpu
@@ -38,7 +39,7 @@ def tuned_network(bundle: Bundle, network: Network, plan: Plan, tune: bool) -> I
     for name, needs in bundle.manifest.plugins.items():
         load_library(bundle.path / PLUGINS_FOLDER / name, needs)
     steps = [step for step in plan.steps if _has_tactics(step.plugin, network.domain)]
-    choices = time_tactics(bundle, replace(plan, steps=steps), network.domain) if tune and steps else []
+    choices = time_tactics(bundle, replace(plan, steps=steps), tuning_shapes(network)) if tune and steps else []
 
     layers, texts, peaks = Layers(network), {}, DefaultWorkspaces(network.domain)
     names = {step.plugin.name for step in steps}
@@ -102,8 +103,8 @@ def with_tuning(layer: Description, choices: Sequence[Tuned], default_workspace:
     return replace(layer, tactics=tactics, workspace_bytes=workspace)
 
 
-def time_tactics(bundle: Bundle, plan: Plan, domain: Domain) -> list[Tuned]:
-    """Returns the tactics that beat the default at each of the profiles' shapes, or none without a GPU."""
+def time_tactics(bundle: Bundle, plan: Plan, shapes: Sequence[Mapping[str, int]]) -> list[Tuned]:
+    """Returns the tactics that beat the default at each of these dims, or none without a GPU."""
     if not isinstance(gpu := find_gpu(), Gpu):
         return []
     write_json(bundle.path / PLAN_FILE, dump(plan))
@@ -113,7 +114,7 @@ def time_tactics(bundle: Bundle, plan: Plan, domain: Domain) -> list[Tuned]:
         launcher = Launcher(Bundle(bundle.path, replace(bundle.manifest, outputs={})), gpu, stream)
         (bundle.path / PLAN_FILE).unlink()
         operands = outside_operands(plan)
-        return [Tuned(gpu.name, c.dims, _tune_at(launcher, operands, c.dims, stream)) for c in domain.cases()]
+        return [Tuned(gpu.name, dims, _tune_at(launcher, operands, dims, stream)) for dims in shapes]
 
 
 def outside_operands(plan: Plan) -> dict[str, Spec]:

@@ -1,7 +1,8 @@
-"""Chooses each plugin's tactic by timing it on the GPU, at the shapes that the profiles name.
+"""Chooses each plugin's tactic by timing it on the GPU, at the shapes of `tuning_shapes`.
 
 A tactic that wins alone is then tried in the whole network, where launches overlap and the caches hold other data. The
-choices are cached by GPU, library and shape. At any other shape, the kernel chooses for itself.
+choices are cached by GPU, library and shape. At any other shape, the kernel chooses for itself. It also does
+so if the GPU is busy with other work, and then nothing is cached.
 """
 
 import contextlib
@@ -14,7 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.backends.contention import is_busy
 from pipeline.base.files import cache_dir, digest, write_json
+from pipeline.base.logging import note
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import DeviceBuffer, Stream
 from pipeline.runtime.launcher import Launches
@@ -68,6 +71,7 @@ def tune_launches(program: Launches, pointers: Mapping[str, int], scratch: int, 
     records: dict[str, Path] = {}
     tactics: dict[Path, str] = {}
     fresh: list[Path] = []
+    was_busy = functools.cache(lambda: is_busy(stream))  # asked only if there is something to time
 
     def chosen(without: Path | None = None) -> dict[str, str]:
         return {
@@ -87,7 +91,7 @@ def tune_launches(program: Launches, pointers: Mapping[str, int], scratch: int, 
             tactics[record] = json.loads(record.read_bytes())
         if tactics.get(record) not in names:
             operands = [where[name] for name in program.launcher.steps[index].tensors]
-            tactics[record] = names[_fastest(call, program.dims, operands, stream)]
+            tactics[record] = names[0 if was_busy() else _fastest(call, program.dims, operands, stream)]
             fresh.append(record)
 
     program.enqueue(pointers, scratch, stream, choose)
@@ -97,6 +101,13 @@ def tune_launches(program: Launches, pointers: Mapping[str, int], scratch: int, 
         larger = DeviceBuffer(stream.gpu, needed) if needed > program.scratch_bytes else None
         if _time_ratio(rivals, pointers, larger.pointer if larger else scratch, stream) > NETWORK_GAIN:
             tactics[record] = DEFAULT_TACTIC
+    if fresh and (was_busy() or is_busy(stream)):
+        shapes = "".join(f", {dim} = {size}" for dim, size in program.dims.items())
+        note(
+            "build", f"not tuned{shapes}: other work is using the GPU. To tune later, delete the bundle and rebuild it"
+        )
+        tactics |= dict.fromkeys(fresh, DEFAULT_TACTIC)
+        return chosen()
     for record in fresh:
         write_json(record, tactics[record])
     return chosen()

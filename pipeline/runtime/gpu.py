@@ -152,6 +152,11 @@ class Stream:
     def record(self, event: Event) -> None:
         ok(cu.cuEventRecord(event.handle, self.handle))
 
+    def record_in_graph(self, event: Event) -> None:
+        """Has the graph that is being captured record the event each time that it runs."""
+        external = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+        ok(cu.cuEventRecordWithFlags(event.handle, self.handle, external))
+
     def wait(self, event: Event) -> None:
         ok(cu.cuStreamWaitEvent(self.handle, event.handle, 0))
 

@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 import numpy as np
-from cuda.bindings import driver as cu
 
 from pipeline.base.errors import MachineError
 from pipeline.base.specs import Spec
@@ -14,7 +13,7 @@ from pipeline.bundle.bundle import WEIGHTS_FILE, Bundle
 from pipeline.bundle.manifest import Manifest
 from pipeline.bundle.plan import Step
 from pipeline.runtime.executor import mismatch
-from pipeline.runtime.gpu import DeviceBuffer, Event, Gpu, Stream, ok
+from pipeline.runtime.gpu import DeviceBuffer, Event, Gpu, Stream
 from pipeline.runtime.memory import Lifetime, place
 from pipeline.runtime.plugins import Call, Plugin
 
@@ -100,8 +99,7 @@ class Launches:
         events = [Event(stream.gpu, timed=True) for _ in range(len(self.calls) + 1)]
 
         def mark(index: int) -> None:
-            external = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
-            ok(cu.cuEventRecordWithFlags(events[index + 1].handle, stream.handle, external))
+            stream.record_in_graph(events[index + 1])
 
         def marked() -> None:
             mark(-1)

@@ -16,6 +16,7 @@ from pipeline.compiler.scratch import scratch_folder
 from pipeline.compiler.toolchain import find_toolchain
 from pipeline.compiler.units import units_of
 from pipeline.ir import Arrays, Network
+from pipeline.ir.sweep import tuning_shapes
 from pipeline.passes.batching import batching
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import Gpu
@@ -67,8 +68,8 @@ def _ops(compiled: Compiled) -> list[BuiltOp]:
 
 def _tuning_cases(compiled: Compiled) -> Iterator[tuple[dict[str, int], Arrays]]:
     samples = compiled.validated.samples()
-    for case in compiled.network.domain.cases():
-        yield case.dims, samples.draw(case.dims)
+    for dims in tuning_shapes(compiled.network):
+        yield dims, samples.draw(dims)
 
 
 def start_engine(compiled: Compiled, network: Network | None = None, trims: bool = False) -> Engine:

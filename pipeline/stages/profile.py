@@ -1,6 +1,5 @@
 """Stage 5: measures latency, throughput, memory and time per op on the GPU. Also traces the error op by op."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,15 +12,14 @@ from pipeline.base.logging import progress
 from pipeline.bundle.bundle import Bundle
 from pipeline.bundle.report import ErrorTrace, Latency, Mode, OpTime, Profile
 from pipeline.config.schema import EIGHT_BIT
-from pipeline.ir import Network, concrete, evaluate, names
+from pipeline.ir import Network, concrete, evaluate
+from pipeline.ir.sweep import sweep_of
 from pipeline.passes.precision import raisable, with_precisions
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import Gpu
 from pipeline.stages.build import start_engine
 from pipeline.stages.compile import Compiled, calibrated
 from pipeline.stages.floors import Floors
-
-MAX_DOUBLINGS = 10
 
 
 def profile_key(compiled: Compiled) -> str:
@@ -33,22 +31,6 @@ def _fp16_twin(compiled: Compiled) -> Engine | None:
     source = compiled.validated.network
     floats = {node.name: "fp16" for node in source.nodes if node.precision in EIGHT_BIT and raisable(node)}
     return start_engine(compiled.variant(with_precisions(source, floats))) if floats else None
-
-
-def sweep_of(network: Network) -> list[dict[str, int]]:
-    """Returns the opt dims at each profile's min, opt and max batch and at doublings between, if the batch varies."""
-    typical = next(network.domain.cases(["opt"])).dims
-    leading = {"batch"} & typical.keys() or names(*next(iter(network.inputs.values())).shape[:1])
-    if len(leading) != 1:
-        return []
-    (dim,) = leading
-    sizes = set()
-    for profile in network.domain.profiles:
-        span, others = profile[dim], [(profile[name], value) for name, value in typical.items() if name != dim]
-        if all(other.min <= value <= other.max and value % other.multiple_of == 0 for other, value in others):
-            doublings = [size for power in range(40) if span.min < (size := span.multiple_of << power) < span.max]
-            sizes |= {span.min, span.opt, span.max, *doublings[:: math.ceil(len(doublings) / MAX_DOUBLINGS) or 1]}
-    return [typical | {dim: size} for size in sorted(sizes)] if len(sizes) > 1 else []
 
 
 def stage_of(op: str) -> str:

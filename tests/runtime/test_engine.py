@@ -267,15 +267,16 @@ def test_running_out_of_memory_is_a_clear_error_and_the_engine_goes_on(tmp_path)
     np.testing.assert_array_equal(engine(x0=column, x1=row)["y"], column + row)
 
 
-def test_tactics_are_timed_at_min_opt_and_max(built):
+def test_tactics_are_timed_at_min_opt_and_max_and_at_doublings_of_the_batch(built):
     tuned = built[0].plan.tuned
-    assert [entry.dims for entry in tuned] == [{"batch": 1}, {"batch": 3}, {"batch": 9}]
+    assert [entry.dims["batch"] for entry in tuned] == [1, 3, 9, 2, 4, 8]
     assert {name for entry in tuned for name in entry.tactics} <= {op.name for op in built[0].manifest.ops}
 
 
 @pytest.mark.parametrize(("ratio", "kept"), [(0.9, True), (1.0, False)])
 def test_a_tactic_that_wins_alone_must_speed_up_the_network(engine, tmp_path, monkeypatch, ratio, kept):
     timed = tuning._time_ratio
+    monkeypatch.setattr(tuning, "is_busy", lambda _: False)
     monkeypatch.setenv("TRT_PIPELINE_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "_fastest", lambda *_: 1)  # cuBLASLt, which needs more workspace
     monkeypatch.setattr(tuning, "_time_ratio", lambda *arguments: timed(*arguments) and ratio)

@@ -130,6 +130,7 @@ def test_the_adapters_are_as_fast_as_the_cuda_back_end(trt, tmp_path, monkeypatc
     (tactics := tmp_path / "tactics").mkdir()
     (driver := tmp_path / "driver").mkdir()
     monkeypatch.setattr("pipeline.backends.tuning.cache_dir", lambda _: tactics)
+    monkeypatch.setattr("pipeline.backends.tuning.is_busy", lambda _: False)
     config, forward = small_swin(tmp_path, size=224, embed=96, depths=(2, 2), heads=(3, 6))
     untuned = pipeline.build(config, {"backend": "cuda", "builder.tune": False}, tmp_path / "untuned", check=False)
     network, plan = pipeline.compile(config, {"backend": "cuda"}).network, untuned.plan

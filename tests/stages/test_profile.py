@@ -1,9 +1,10 @@
 import pytest
 
 import pipeline
+from pipeline.ir.sweep import sweep_of
 from pipeline.runtime.gpu import find_gpu
 from pipeline.runtime.tensorrt import by_op
-from pipeline.stages.profile import stage_of, sweep_of
+from pipeline.stages.profile import stage_of
 from tests.harness import Model, cli, dynamic, noise, one_op
 
 NAMES = ["exact", "coarse", "after"]
