@@ -14,6 +14,8 @@ from pipeline.passes.precision import raisable, with_precisions
 Precisions = dict[str, str]
 MAX_MEASUREMENTS = 64
 """Each measurement of sensitivity runs the whole network, so with more ops than this, neighbours share one."""
+FIRST_GROUPS, HALVINGS = 8, 12
+"""Those ops start in a few groups, and the most sensitive group is halved again and again."""
 
 
 def free_ops(source: Network) -> list[Node]:
@@ -38,19 +40,34 @@ class Search:
             )
         return self._errors[key]
 
+    def _sensitivities(self, candidates: Precisions) -> dict[str, float]:
+        """Returns each op's share of the error that arises when its group alone is not float32."""
+        exact = {node.name: "fp32" for node in self.source.nodes if raisable(node)}
+        errors: dict[tuple[str, ...], float] = {}
+        grouped = len(candidates) > MAX_MEASUREMENTS
+        total = FIRST_GROUPS + 2 * HALVINGS if grouped else len(candidates)
+        with progress("measuring sensitivity", total) as advance:
+
+            def measure(names: tuple[str, ...], parts: int) -> None:
+                for part in range(parts):
+                    group = names[part * len(names) // parts : (part + 1) * len(names) // parts]
+                    errors[group] = self.error(exact | {name: candidates[name] for name in group})
+                    advance()
+
+            measure(tuple(candidates), FIRST_GROUPS if grouped else len(candidates))
+            for _ in range(HALVINGS if grouped else 0):
+                worst = max((group for group in errors if len(group) > 1), key=errors.__getitem__)
+                del errors[worst]
+                measure(worst, 2)
+        # Independent errors add up as their squares.
+        return {name: error / math.sqrt(len(group)) for group, error in errors.items() for name in group}
+
     def _fewest(self, base: Precisions, candidates: Precisions, higher: str, target: float) -> Precisions:
         """Returns the fewest `candidates` that meet `target` when raised to `higher`, on top of those in `base`.
 
         `candidates` maps each op to its present precision. The most sensitive ops are taken first.
         """
-        exact = {node.name: "fp32" for node in self.source.nodes if raisable(node)}
-        sensitivity: dict[str, float] = {}  # the error when that op's group alone is not float32
-        listed, size = list(candidates.items()), math.ceil(len(candidates) / MAX_MEASUREMENTS) or 1
-        groups = [dict(listed[first : first + size]) for first in range(0, len(listed), size)]
-        with progress("measuring sensitivity", len(groups)) as advance:
-            for group in groups:
-                sensitivity |= dict.fromkeys(group, self.error(exact | group))
-                advance()
+        sensitivity = self._sensitivities(candidates)
         order = sorted(candidates, key=lambda name: -sensitivity[name])
 
         def passes(count: int) -> bool:

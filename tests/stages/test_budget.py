@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.accuracy.budget import Search
 from pipeline.base import logging as progress
 from pipeline.bundle.bundle import read
 from pipeline.bundle.report import Report
@@ -27,6 +28,18 @@ def layers(folder, weights, precision="fp16", data=None, **settings):
         np.savez(folder / "mine.npz", x=data)
         settings["verify"] = {"data": "mine.npz"}
     return model.write(folder, backend="cuda", **settings)
+
+
+def test_the_one_sensitive_op_among_hundreds_is_found_in_few_runs(tmp_path, monkeypatch):
+    network = pipeline.validate(layers(tmp_path, {f"op{index}.weight": np.eye(16) for index in range(300)})).network
+    search, runs = Search(network, None, None, []), []
+
+    def error(precisions):
+        runs.append(precisions)
+        return 0.1 if precisions.get("op211") == "fp32" else 5
+
+    monkeypatch.setattr(search, "error", error)
+    assert search.raise_ops(0.85) == {"op211": "fp32"} and len(runs) < 50
 
 
 @needs_rtx
