@@ -1,4 +1,4 @@
-"""`make bench`: prints a table, and writes it as JSON."""
+"""`make bench`: prints a table with the worst results first, and writes it as JSON."""
 
 import fnmatch
 import itertools
@@ -64,7 +64,7 @@ def main(
             f"{r.relative_error:.1e}",
             ", ".join(f"{value} {key}" for key, value in r.notes.items()),
         ]
-        for r in results
+        for r in sorted(results, key=lambda result: result.speedup)
     ]
     print_table(
         Table(f"The cuda back end on {gpu.name}", ["case", "peer", "ms", "peer ms", "speed", "error", ""], cells, 2)

@@ -32,8 +32,22 @@ def _case(
     return Case("-".join(words), convolve, [shape, (*shape[:3], channels)] if residual else [shape], "channels-last")
 
 
+def _squeeze_excite(shape: Shape, hidden: int) -> Case:
+    def excite(x: torch.Tensor) -> torch.Tensor:
+        first, second = (
+            [tensor.to(x.dtype) for tensor in _weights(*sizes, 1, 1)]
+            for sizes in [(hidden, shape[3]), (shape[3], hidden)]
+        )
+        x = x.permute(0, 3, 1, 2)
+        gate = functional.conv2d(functional.conv2d(x.mean((2, 3), True), *first).relu(), *second).sigmoid()
+        return (x * gate).permute(0, 2, 3, 1)
+
+    return Case(f"squeeze-excite{hidden}", excite, [shape], "channels-last")
+
+
 CASES = [
     # ResNet
+    _case((32, 224, 224, 3), 64, 7, stride=2, activation="relu"),
     _case((32, 56, 56, 64), 64, 3, activation="relu"),
     _case((32, 14, 14, 256), 256, 3, activation="relu", residual=True),
     _case((1, 7, 7, 512), 512, 3, activation="relu"),
@@ -47,6 +61,10 @@ CASES = [
     _case((32, 112, 112, 96), None, 3, stride=2, activation="silu"),
     _case((32, 14, 14, 672), None, 5, activation="silu"),
     _case((32, 112, 112, 16), 96, 1, activation="silu"),
+    _case((32, 224, 224, 3), 32, 3, stride=2, activation="silu"),
+    _squeeze_excite((32, 56, 56, 144), 6),
+    _squeeze_excite((32, 7, 7, 1152), 48),
+    _squeeze_excite((1, 200, 336, 72), 24),
     # Lopsided and odd sizes
     _case((1, 400, 672, 32), 32, 3, activation="silu"),
     _case((3, 61, 77, 72), 100, 3),

@@ -43,7 +43,7 @@ class Case:
     model: str
     batch: int
     precision: str = "fp16"
-    """Any but fp16 is timed against our own fp16."""
+    """fp16 and fp32 are timed against `torch.compile` in the same type, and the others against our own fp16."""
 
     def __str__(self) -> str:
         return f"{self.model}/b{self.batch}" + ("" if self.precision == "fp16" else f":{self.precision}")
@@ -55,6 +55,7 @@ CASES = [
     Case("swin-b", 32),
     Case("swin-b384", 8),
     Case("backbone", 1),
+    Case("swin-t", 32, "fp32"),
     Case("swin-t", 128, "bf16"),
     *(
         Case(*size, precision)
@@ -115,7 +116,8 @@ def _photos(model: str, batch: int) -> torch.Tensor:
 
 
 def _peer_setup(case: Case, weights: Path, fused_attention: bool) -> tuple[torch.nn.Module, list[torch.Tensor]]:
-    return timm_model(case.model, weights, fused_attention).half(), [_photos(case.model, case.batch).half()]
+    dtype = torch.float32 if case.precision == "fp32" else torch.float16
+    return timm_model(case.model, weights, fused_attention).to(dtype), [_photos(case.model, case.batch).to(dtype)]
 
 
 def _weights(model: str, scratch: Path, swin_t_weights: Path | None) -> Path:
@@ -139,7 +141,7 @@ def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> It
             for form in ("matmul", "sdpa")
         }
         for case in cases
-        if case.precision == "fp16"
+        if case.precision in ("fp16", "fp32")
     }
 
     @functools.cache
@@ -159,7 +161,7 @@ def run(cases: Sequence[Case], scratch: Path, swin_t_weights: Path | None) -> It
         native: dict[str, Timer] = {}
         if case in peers and (edition := _tensorrt_here()):
             try:
-                native[edition] = engine_timer(engine(case.model, "fp16", edition, "native"), inputs)
+                native[edition] = engine_timer(engine(case.model, case.precision, edition, "native"), inputs)
             except pipeline.PipelineError as failure:
                 warnings.warn(f"{case}: {edition} is left out: {failure}", stacklevel=1)
         times = medians({"ours": engine_timer(ours, inputs), **rivals, **native})

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.base.dims import Size
 from pipeline.base.dtypes import DTYPES
 from pipeline.base.specs import Spec
+from pipeline.base.targets import Target
 from pipeline.config.fields import Model
 from pipeline.config.schema import EIGHT_BIT
 from pipeline.ir.domain import Domain, require
@@ -178,7 +179,7 @@ class Op(Traits, Model):
         """
         return None
 
-    def channels_last_kernel(self, context: OpContext, reads_last: bool) -> Kernel | None:
+    def channels_last_kernel(self, context: OpContext, reads_last: bool, target: Target) -> Kernel | None:
         """Returns a kernel that writes its result in channels last, and reads its first operand so if `reads_last`."""
         return None
 

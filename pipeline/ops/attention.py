@@ -9,11 +9,10 @@ from pipeline.base.dtypes import DTYPES, numpy_dtype
 from pipeline.config.fields import Positive
 from pipeline.ir import Domain, Kernel, Match, Node, Packed, Pattern, Rewriter, Size, Spec, require, rule, volume
 from pipeline.ir.op import Emitter, Op, OpContext, Results, Specs, Value, Values, ranked
+from pipeline.ops.cosine import unit_length
 from pipeline.ops.window_attention import WindowAttention
 
 MAX_HEAD_DIM = 128
-NORM_EPSILON = 1e-12
-"""The least norm that cosine attention divides by, as in PyTorch's `normalize`."""
 LOWEST = float(np.finfo(np.float32).min)
 PROJECTIONS = {"qkv": ("qkv",), "qk": ("qk", "v"), "kv": ("q", "kv"), "none": ("q", "k", "v")}
 """The slots that hold q, k and v, for each value of `joined`."""
@@ -144,10 +143,7 @@ class Attention(Op):
             x = g.reshape(x, *outer, part.heads, 1, part.depth)
             x = g.Expand(x, g.sizes([*outer, part.heads, self.heads // part.heads, part.depth]))
         x = g.reshape(x, *outer, self.heads, part.depth)
-        if normalized:  # in float32, as the epsilon is 0 in float16
-            x = g.cast(x, "float32")
-            norm = g.Max(g.ReduceL2(x, g.constant([-1])), g.constant(NORM_EPSILON, "float32"))
-            x = g.cast(g.Div(x, norm), g.context.dtype)
+        x = unit_length(g, x) if normalized else x
         return g.Transpose(x, perm=[1 - self._token_axis, 2, self._token_axis, 3])
 
     def _with_term(self, g: Emitter, scores: Value, term: Value, spec: Spec) -> Value:
@@ -199,7 +195,8 @@ class Attention(Op):
         }
         scales = Packed("float32", lambda _: self._scales(specs))
         operands = {"q": q.slot, "k": k.slot, "v": v.slot, "mask": "mask", "bias": "bias"}
-        return Kernel("attention", constants, attrs, {**operands, "scales": scales})
+        has_tma = context.dtype != "float32" and q.depth % 8 == v.depth % 8 == 0
+        return Kernel("attention", constants, attrs, {**operands, "scales": scales}, ("cutlass",) if has_tma else ())
 
     def flops(self, context: OpContext) -> Size:
         q, _, v = self.parts(context.operands)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipeline.ir import Node, PatternMismatch, Rewriter, Shape, Strides, Tensor, expect, volume
-from pipeline.ops.attention import NORM_EPSILON, PROJECTIONS, Attention
+from pipeline.ops.attention import PROJECTIONS, Attention
 from pipeline.ops.attention_masks import four_axes, needed_terms, read_terms
 from pipeline.ops.attention_scores import Scores, past_guard, trace_scores
+from pipeline.ops.cosine import normalizing_nodes
 from pipeline.ops.onnx.base import sizes
 from pipeline.ops.recognition import checked
 from pipeline.ops.views import Replacement, View, common_source, later_form, views
@@ -40,13 +41,10 @@ def _operand(graph: Rewriter, tensor: Tensor, shape: Shape, transposed: bool = F
 def _before_normalizing(graph: Rewriter, operand: _Operand) -> tuple[_Operand, float] | None:
     """Returns what PyTorch's `normalize` made the operand from, and the scale that follows it."""
     view, domain = operand.views[0], graph.domain
-    if not (divide := graph.producer(view.source, "Div")):
+    if not (nodes := normalizing_nodes(graph, view.source)):
         return None
-    x, floor = divide.x, graph.producer(graph.back(divide.y, "Expand")[0], "Clip", "Max")
-    norm = floor and len(floor.inputs) == 2 and graph.producer(floor.x, "ReduceL2")
-    if not (floor and norm and norm.x is x and math.isclose(floor.y.number or 0, NORM_EPSILON, rel_tol=1e-6)):
-        return None
-    by_head = domain.same_shape(norm.result.shape, (*x.shape[:-1], 1)) and x.shape[-1] == operand.matrix[1]
+    x = nodes[-1].x
+    by_head = x.shape[-1] == operand.matrix[1]
     whole = domain.same(volume(x.shape), volume(operand.shape))
     if not (by_head and whole and view.strides.reads_like(Strides.of(x.shape), domain)):
         return None

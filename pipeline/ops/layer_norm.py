@@ -80,7 +80,7 @@ class LayerNorm(Op):
         assert isinstance(channels, int)
         return Kernel(
             "layer_norm",
-            {"T": context.cpp, "kChannels": channels, "kMerge": merged_width is not None},
+            {"T": context.cpp, "kChannels": channels, "kMerge": merged_width is not None, "kAddsResidual": False},
             {"epsilon": self.epsilon, "width": merged_width or 2},
-            self.by_slot(context),
+            {**self.by_slot(context), "residual": None},
         )

@@ -40,15 +40,18 @@ def _swizzled(matrix: np.ndarray) -> np.ndarray:
     return boxes[:, row, np.arange(width // 16) ^ (row * width // 128 % (width // 16))].ravel()
 
 
-def vectors(arrays: Arrays, context: OpContext, norm: str, layers: Iterable[str]) -> np.ndarray:
-    """Joins the norm's weight and bias, then each layer's bias and, in 8 bits, its scales.
+def vectors(arrays: Arrays, context: OpContext, norm: str | None, layers: Iterable[str]) -> np.ndarray:
+    """Joins the weight and bias of the norm, if there is one, then each layer's bias and, in 8 bits, its scales.
 
     `norm` and `layers` are the prefixes of those ops' slots.
     """
-    parts = [arrays[f"{norm}weight"]]
-    for prefix in (norm, *layers):
-        weight = arrays[f"{prefix}weight"]
-        parts.append(arrays.get(f"{prefix}bias", np.zeros(len(weight))))
-        if context.quantized and prefix != norm:
-            parts.append(row_scales(weight, context.precision))
+
+    def bias(prefix: str) -> np.ndarray:
+        return arrays.get(f"{prefix}bias", np.zeros(len(arrays[f"{prefix}weight"])))
+
+    parts = [arrays[f"{norm}weight"], bias(norm)] if norm else []
+    for prefix in layers:
+        parts.append(bias(prefix))
+        if context.quantized:
+            parts.append(row_scales(arrays[f"{prefix}weight"], context.precision))
     return np.concatenate(parts)

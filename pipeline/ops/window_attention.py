@@ -6,9 +6,12 @@ from pydantic import Field
 from pipeline.config.fields import Natural, Positive
 from pipeline.ir import Arrays, Domain, Kernel, Match, Packed, Pattern, Rewriter, Size, Spec, require, rule, volume
 from pipeline.ir.op import Emitter, OpContext, Results, Specs, Value, Values, expect_weight
+from pipeline.ops.cosine import unit_length
 from pipeline.ops.windows import Windowed
 
 MASKED = -100.0
+MAX_COSINE_SCALE = 10_000
+"""The kernels give q this length, in 16 bits."""
 
 
 @rule(Pattern(softmax="Softmax"), name="window_attention")
@@ -37,8 +40,10 @@ class WindowAttention(Windowed):
     """The shift that the windows were cut with; less than `window_size`."""
     heads: Positive
     """The number of heads. It divides C."""
-    scale: Annotated[float, Field(gt=0)] | None = None
-    """Multiplies q . k. Defaults to 1 / sqrt(C / heads)."""
+    scale: Annotated[float, Field(gt=0)] | tuple[Annotated[float, Field(gt=0, le=MAX_COSINE_SCALE)], ...] | None = None
+    """Multiplies q . k. Defaults to 1 / sqrt(C / heads). With `cosine`, it can be one number for each head."""
+    cosine: bool = False
+    """Whether each head of q and k is first divided by its L2 norm, as in SwinV2."""
     layout: Literal["windows", "map"] = "windows"
     """With `map`, input and result are feature maps `[B, H * W, ...]`, and the op shifts and cuts them itself."""
 
@@ -51,6 +56,11 @@ class WindowAttention(Windowed):
         domain.quotient(channels, 3 * self.heads, message, "attrs", "heads")
         message = f"shift_size {self.shift_size} must be less than window_size {self.window_size}"
         require(self.shift_size < self.window_size, message, "attrs", "shift_size")
+        if isinstance(self.scale, tuple):
+            message = f"a list of scales needs `cosine: true`, and an entry for each of the {self.heads} heads"
+            require(self.cosine and len(self.scale) == self.heads, message, "attrs", "scale")
+        elif self.cosine:
+            require((self.scale or 1) <= MAX_COSINE_SCALE, f"the limit is {MAX_COSINE_SCALE}", "attrs", "scale")
         expect_weight(specs, domain, self.weights[0], (2 * self.window_size - 1) ** 2, self.heads)
         return [x.shaped(*x.shape[:2], channels // 3)]
 
@@ -59,8 +69,12 @@ class WindowAttention(Windowed):
         assert isinstance(channels, int)
         return channels // self.heads
 
+    def _scales(self, context: OpContext) -> np.ndarray:
+        return np.full(self.heads, self.scale or self.head_dim(context) ** -0.5)
+
     def score_scale(self, context: OpContext) -> float:
-        return self.scale or self.head_dim(context) ** -0.5
+        """Returns the kernels' factor for the scores. In cosine attention they scale each head of q instead."""
+        return 1.0 if self.cosine else float(self._scales(context)[0])
 
     def table_rows(self) -> np.ndarray:
         """Returns the table's row for each query and key."""
@@ -84,7 +98,11 @@ class WindowAttention(Windowed):
         x = self.partition(g, operands["x"], batch, 3 * channels) if on_map else operands["x"]
         x = g.Transpose(g.reshape(x, windows, tokens, 3, self.heads, self.head_dim(g.context)), perm=[2, 0, 3, 1, 4])
         queries, keys, values = (g.Gather(x, g.constant(part), axis=0) for part in range(3))
-        scores = g.MatMul(g.Mul(queries, g.scalar(self.score_scale(g.context))), g.Transpose(keys, perm=[0, 1, 3, 2]))
+        scale = g.scalar(self.score_scale(g.context))
+        if self.cosine:
+            queries, keys = unit_length(g, queries), unit_length(g, keys)
+            scale = g.constant(self._scales(g.context)[:, None, None], g.context.dtype)
+        scores = g.MatMul(g.Mul(queries, scale), g.Transpose(keys, perm=[0, 1, 3, 2]))
         if table := operands.get(self.weights[0]):
             scores = g.Add(scores, g.Transpose(g.Gather(table, g.constant(self.table_rows())), perm=[2, 0, 1]))
         if self.shift_size:
@@ -104,7 +122,8 @@ class WindowAttention(Windowed):
             if (table := arrays.get(prefix + self.weights[0])) is not None:
                 bias[:, :tokens, :tokens] = table[self.table_rows()].transpose(2, 0, 1) / self.score_scale(context)
             # head; tile, lower rows, lane's row; tile, lane's column, pair
-            return bias.reshape(self.heads, -1, 2, 8, bias.shape[2] // 8, 4, 2).transpose(0, 1, 4, 3, 5, 2, 6).ravel()
+            packed = bias.reshape(self.heads, -1, 2, 8, bias.shape[2] // 8, 4, 2).transpose(0, 1, 4, 3, 5, 2, 6).ravel()
+            return np.append(packed, np.float32(self._scales(context))) if self.cosine else packed
 
         return Packed("float32", make)
 
@@ -114,6 +133,7 @@ class WindowAttention(Windowed):
             "kWindow": self.window_size,
             "kHeadDim": self.head_dim(context),
             "kMapOrder": self.layout == "map",
+            "kCosine": self.cosine,
         }
         attrs = self.geometry | {"heads": self.heads, "scale": self.score_scale(context)}
         return Kernel("window_attention", constants, attrs, {"qkv": "x", "position_bias": self.packed_bias(context)})

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.base.dims import Shape, concrete, names, volume
+from pipeline.base.dims import Shape, Size, concrete, names, volume
 from pipeline.ir import Depends, Domain, Node, Spec, Strides, Tensor, followed, weight
 from pipeline.ir.rewriter import PatternMismatch, Rewriter, expect
 from pipeline.ops.attention_scores import past_guard
+from pipeline.ops.cosine import normalizing_nodes
 from pipeline.ops.linear import Linear, joined_weights
 from pipeline.ops.recognition import checked, expect_alike, substitute
 from pipeline.ops.window_attention import MASKED, WindowAttention
@@ -28,6 +29,10 @@ class _Traced:
     scale: float = 1.0
     terms: list[tuple[Tensor, float, Shape]] = field(default_factory=list)
     """Each with its factor, and the shape that it is stretched to."""
+    by_head: Tensor | None = None
+    """A constant that multiplies `source` too."""
+    normalizing: list[Node] = field(default_factory=list)
+    """The nodes on the way that give each head unit length."""
 
 
 def _trace(graph: Rewriter, tensor: Tensor, moves: Sequence[str], adds: bool) -> _Traced:
@@ -39,15 +44,39 @@ def _trace(graph: Rewriter, tensor: Tensor, moves: Sequence[str], adds: bool) ->
             other = node.other(x)
             if x.shape != found.source.shape or other.depends == Depends.DATA:
                 break
-            if node.is_a("Add") and adds:
+            if node.is_a("Add") and adds and not found.by_head:
                 found.terms.append((other, found.scale, x.shape))
             elif other.number and (node.is_a("Mul") or (node.is_a("Div") and x is node.x)):
                 found.scale *= other.number if node.is_a("Mul") else 1 / other.number
+            elif node.is_a("Mul") and adds and other.constant and not found.by_head:
+                found.by_head = other
             else:
                 break
         found.path.insert(0, found.source)
         found.source = x
     return found
+
+
+def _trace_heads(graph: Rewriter, tensor: Tensor) -> _Traced:
+    """Traces q or k, past a normalisation of its heads if it has one."""
+    after = _trace(graph, tensor, MOVES, adds=False)
+    if not (nodes := normalizing_nodes(graph, after.source)):
+        return after
+    before = _trace(graph, nodes[-1].x, MOVES, adds=False)
+    if before.scale != 1:
+        return after
+    return _Traced(before.source, [*before.path, after.source, *after.path], after.scale, normalizing=nodes)
+
+
+def _is_cosine(scores: _Traced, q: _Traced, k: _Traced, shape: Shape, depth: Size) -> bool:
+    """Tells whether this is cosine attention that the tensor-core kernel in plugin_src/attention/sm80.cuh takes."""
+    _, heads, tokens, _ = shape
+    assert isinstance(tokens, int)
+    if not (q.normalizing and k.normalizing and isinstance(depth, int) and depth % 16 == 0):
+        return False
+    by_head = not scores.by_head or scores.by_head.shape in ((heads, 1, 1), (1, heads, 1, 1))
+    whole_heads = all(part.normalizing[-1].x.shape[-1] == depth for part in (q, k))
+    return by_head and whole_heads and math.ceil(tokens / 16) * depth <= 448
 
 
 def _added(scores: _Traced, shape: Shape, dims: Mapping[str, int]) -> np.ndarray:
@@ -117,12 +146,13 @@ def recognize(graph: Rewriter, softmax: Node) -> None:
     if not product or len(shape) != 4 or not isinstance(shape[1], int) or not isinstance(shape[2], int):
         return
     windows, heads, tokens = shape[0], shape[1], shape[2]
-    q, k = (_trace(graph, operand, MOVES, adds=False) for operand in product.inputs.values())
+    q, k = (_trace_heads(graph, operand) for operand in product.inputs.values())
     partition, size = _partition_before(graph, graph.producer(q.source, "linear")), math.isqrt(tokens)
     if size * size != tokens or shape[3] != tokens or size > 32 or not (partition or scores.terms):
         return
-    if graph.producer(q.source, "Div"):  # cosine attention, which the attention op takes
-        return
+    cosine = bool(partition) and _is_cosine(scores, q, k, shape, product.x.shape[-1])
+    if not cosine and (q.normalizing or k.normalizing or scores.by_head or graph.producer(q.source, "Div")):
+        return  # the attention op takes these
     expect(softmax.attr("axis", -1) in (-1, 3), "the softmax is not over the keys")
     weights, guard = past_guard(graph, softmax.result)
     mixing = next((node for node in graph.users(weights, "MatMul") if node.x is weights), None)
@@ -147,6 +177,7 @@ def recognize(graph: Rewriter, softmax: Node) -> None:
         raise PatternMismatch("the heads are not put side by side again, or their result is used elsewhere first")
     result = [mixing.result, *after][end]
     old = [softmax, product, mixing, *guard, *graph.producers([*scores.path, *q.path, *k.path, *v.path, *after[:end]])]
+    old += [*q.normalizing, *k.normalizing]
     layers = [] if together else [layer for part in (q, k, v) if (layer := graph.producer(part.source, "linear"))]
     if not together:
         inputs = {graph.back(layer.x, "Reshape")[0] for layer in layers}
@@ -161,7 +192,8 @@ def recognize(graph: Rewriter, softmax: Node) -> None:
         expect(partition.window_size == size, "its windows are not those of the partition before it")
         expect(partition.shift_size in range(size), f"the shift {partition.shift_size} is not within a window")
         geometry = {key: getattr(partition, key) for key in ("input_resolution", "shift_size", "pad")}
-    op = checked(WindowAttention, window_size=size, heads=heads, scale=scale, **geometry)
+    scales = tuple((scale * scores.by_head.read().ravel()).tolist()) if scores.by_head else scale
+    op = checked(WindowAttention, window_size=size, heads=heads, scale=scales, cosine=cosine, **geometry)
     table = _table(op, scores, shape, domain)
     if not (partition or table.any()):  # plain attention, over a number of tokens that happens to be a square
         return

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pipeline.base.targets import Target
-from pipeline.ir import Kernel, Match, Network, Node, Rewriter, Tensor, expect, literal, volume
+from pipeline.ir import Kernel, Match, Network, Node, Rewriter, Spec, Tensor, expect, literal, volume
 from pipeline.ops.linear import Linear
 
 
@@ -21,6 +21,15 @@ class Fuser(Rewriter):
             return False
         expect(not native, f"{''.join(native[:1])} is native")
         return True
+
+    def alike(self, spec: Spec, other: Spec) -> bool:
+        """Tells whether two types are the same, however their sizes are written."""
+        return spec.shaped() == other.shaped() and self.domain.same_shape(spec.shape, other.shape)
+
+    def residual_slot(self, add: Node, branch: Tensor) -> str | None:
+        """Returns the slot of what `add` adds to `branch`, if a kernel can read that as a residual."""
+        slots = [slot for slot, tensor in add.inputs.items() if tensor is not branch and not tensor.constant]
+        return next((slot for slot in slots if self.alike(add.inputs[slot].spec, branch.spec)), None)
 
     def fuse(self, main: Node, parts: Sequence[Node], kernel: Kernel, old: Sequence[Node] = ()) -> None:
         """Puts one node, named after `main`, in the place of `parts`, or of `old` if the parts are changed copies.

@@ -12,9 +12,10 @@ from pipeline.ops.linear import Linear
 from pipeline.ops.patch_merging import PatchMerging
 from pipeline.ops.window_attention import WindowAttention
 from pipeline.ops.windows import same_windows
-from pipeline.passes.epilogues import fuse_epilogues
+from pipeline.passes.epilogues import fuse_casts, fuse_epilogues
+from pipeline.passes.excitation import squeeze_excite
 from pipeline.passes.fusing import Fuser, covering, plain_linear
-from pipeline.passes.half_blocks import attention_block, mlp
+from pipeline.passes.half_blocks import HALF_BLOCKS
 from pipeline.passes.layout import keep_channels_last
 from pipeline.passes.linear_weights import joined_projections, layer_scale
 
@@ -57,10 +58,9 @@ def linear_gelu(graph: Fuser, match: Match) -> None:
 
 @rule(Pattern(linear="linear", add="add linear residual"))
 def linear_residual(graph: Fuser, match: Match) -> None:
-    (linear, add), residual = match, match.tensors["residual"]
-    fits = not residual.constant and residual is not linear.result and residual.spec == linear.result.spec
-    if plain_linear(linear) and fits:
-        inputs = {**linear.inputs, "residual": residual}
+    linear, add = match
+    if plain_linear(linear) and (slot := graph.residual_slot(add, linear.result)):
+        inputs = {**linear.inputs, "residual": add.inputs[slot]}
         graph.replace(match, [replace(covering(linear, add), inputs=inputs, outputs=add.outputs)])
 
 
@@ -69,7 +69,21 @@ def merging_norm(graph: Fuser, match: Match) -> None:
     merge, norm = match
     assert isinstance(merge.op, PatchMerging) and isinstance(norm.op, LayerNorm)
     kernel = norm.op.kernel(graph.context(norm), merged_width=merge.op.input_resolution[1])
-    graph.fuse(norm, [merge, norm], replace(kernel, operands={"x": "x", "weight": "1.weight", "bias": "1.bias"}))
+    graph.fuse(
+        norm, [merge, norm], replace(kernel, operands={**kernel.operands, "weight": "1.weight", "bias": "1.bias"})
+    )
+
+
+@rule(Pattern(norm="layer_norm", add="add norm residual"))
+def norm_residual(graph: Fuser, match: Match) -> None:
+    """Has the LayerNorm at the end of a residual branch, as in SwinV2, add the residual too."""
+    norm, add = match
+    assert isinstance(norm.op, LayerNorm)
+    if slot := graph.residual_slot(add, norm.result):
+        kernel = norm.op.kernel(graph.context(norm))
+        operands = {"x": "x", "weight": "0.weight", "bias": "0.bias", "residual": f"1.{slot}"}
+        constants = {**kernel.constants, "kAddsResidual": True}
+        graph.fuse(norm, [norm, add], replace(kernel, constants=constants, operands=operands))
 
 
 @rule(Pattern(embed="patch_embed", norm="layer_norm embed"))
@@ -116,20 +130,22 @@ def norm_linear(graph: Fuser, match: Match) -> None:
 RULES = (
     joined_projections,
     layer_scale,
-    attention_block,
-    mlp,
+    squeeze_excite,
+    *HALF_BLOCKS,
     attention_on_map,
     linear_gelu,
     linear_residual,
     norm_linear,
     merging_norm,
     patch_embed_norm,
+    norm_residual,
 )
 
 
 def fuse(network: Network, target: Target) -> Network:
-    graph = Fuser(keep_channels_last(network), target)
+    graph = Fuser(keep_channels_last(network, target), target)
     for fusion in RULES:
         graph.apply(fusion)
+    fuse_casts(graph)
     fuse_epilogues(graph)
     return graph.finish()

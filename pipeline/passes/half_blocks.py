@@ -1,11 +1,15 @@
-"""The rules that make one plugin of each half of a transformer block: x + second(...(first(LayerNorm(x))))."""
+"""The rules that make one plugin of each half of a transformer block: residual + second(...(first(LayerNorm(x)))).
 
-from collections.abc import Callable, Iterator, Sequence
+A block whose norm comes later has none here, and if that norm is inside the branch it has no residual either.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from pipeline.ir import Arrays, Kernel, Match, Node, Operand, Packed, Pattern, concrete, expect, rule
+from pipeline.ir import Arrays, Kernel, Match, Operand, Packed, Pattern, PatternMismatch, concrete, expect, rule
 from pipeline.ir.op import OpContext
 from pipeline.ops import panels
 from pipeline.ops.layer_norm import LayerNorm
@@ -24,24 +28,40 @@ Gemms = Callable[[np.ndarray, np.ndarray], Iterator[np.ndarray]]
 
 
 def _expect_kernel(condition: object, match: Match) -> None:
-    x = match["norm"].x.spec
+    x = next(iter(match)).x.spec
     expect(condition, f"it has no kernel for these ops on {x.dtype} {x}, on the target GPU")
 
 
-def _check_half_block(match: Match) -> None:
-    x, first, second = match["norm"].x, match["first"], match["second"]
-    alike = x.spec == match["add"].other(x).spec and first.precision == second.precision
+def _check_half_block(graph: Fuser, match: Match) -> None:
+    start, *_, end = match
+    x, first, second, add = start.x, match["first"], match["second"], match.nodes.get("add")
+    alike = graph.alike(x.spec, end.result.spec) and first.precision == second.precision
+    adds = not add or graph.residual_slot(add, list(match)[-2].result)
     fits = not x.constant and x.spec.dtype != "float32" and x.shape[-1] % 32 == 0
-    _expect_kernel(alike and fits and plain_linear(first) and plain_linear(second), match)
+    _expect_kernel(alike and adds and fits and plain_linear(first) and plain_linear(second), match)
 
 
-def _kernel(
-    source: str, context: OpContext, parts: Sequence[Node], layers: Sequence[int], gemms: Gemms | None
-) -> Kernel:
-    """Returns the kernel as plugin_src/transformer/half_block.cuh takes it. `layers` index the linear `parts`."""
-    norm, prefixes = parts[0].op, [f"{index}." for index in layers]
-    assert isinstance(norm, LayerNorm)
-    operands: dict[str, Operand] = {"x": "x", "norm_weight": "0.weight", "norm_bias": "0.bias"}
+def _adds_an_inner_result(match: Match) -> bool:
+    """Tells whether the residual is made inside the match, as when the norm is the end of the block before."""
+    return any(node.result is match.tensors.get("residual") for node in match)
+
+
+def _prefix(match: Match, name: str) -> str:
+    """Returns what starts the names of this part's slots in the fused op."""
+    return f"{list(match.nodes).index(name)}."
+
+
+def _kernel(graph: Fuser, source: str, context: OpContext, match: Match, gemms: Gemms | None) -> Kernel:
+    """Returns the kernel as plugin_src/transformer/half_block.cuh takes it."""
+    parts, prefixes = list(match), [_prefix(match, layer) for layer in ("first", "second")]
+    norm = parts[0].op if isinstance(parts[0].op, LayerNorm) else None
+    slot = graph.residual_slot(parts[-1], parts[-2].result) if "add" in match.nodes else None
+    adds_input = bool(slot and parts[-1].inputs[slot] is parts[0].x)
+    operands: dict[str, Operand] = {
+        "x": "x",
+        "residual": _prefix(match, "add") + slot if slot and not adds_input else None,
+        **{f"norm_{name}": f"0.{name}" if norm else None for name in ("weight", "bias")},
+    }
     for layer, prefix in zip(("first", "second"), prefixes, strict=True):
         weight, scales = packed_rows(context, f"{prefix}weight")
         operands |= {f"{layer}_weight": weight, f"{layer}_bias": f"{prefix}bias", f"{layer}_scales": scales}
@@ -53,25 +73,29 @@ def _kernel(
 
     packed = {
         "panels": Packed("int8", stream),
-        "vectors": Packed("float32", lambda arrays: panels.vectors(arrays, context, "0.", prefixes)),
+        "vectors": Packed("float32", lambda arrays: panels.vectors(arrays, context, "0." if norm else None, prefixes)),
     }
     constants = {
         "T": context.cpp,
         "Q": operand_type(context),
         "kChannels": context.operands["x"].shape[-1],
         "kFused": bool(gemms),
+        "kNormalizes": bool(norm),
+        "kResidual": bool(slot),
+        "kAddsInput": adds_input,
     }
     operands |= packed if gemms else dict.fromkeys(packed)
-    return Kernel(source, constants, {"epsilon": norm.epsilon}, operands, ("cublasLt", "cutlass"))
+    return Kernel(source, constants, {"epsilon": norm.epsilon if norm else 0.0}, operands, ("cublasLt", "cutlass"))
 
 
 def _piece(channels: int) -> int:
     return 96 if channels % 96 == 0 else 64
 
 
-@rule(Pattern(norm="layer_norm x", first="linear norm", gelu="gelu first", second="linear gelu", add="add second x"))
-def mlp(graph: Fuser, match: Match) -> None:
-    _check_half_block(match)
+def _mlp(graph: Fuser, match: Match) -> None:
+    if _adds_an_inner_result(match):
+        return
+    _check_half_block(graph, match)
     old = list(match)
     context = graph.context(match["first"])
     hidden, channels = concrete(context.operands["weight"].shape, {})
@@ -84,24 +108,16 @@ def mlp(graph: Fuser, match: Match) -> None:
             yield fc1[start : start + chunk]
             yield from np.split(fc2[:, start : start + chunk], channels // piece)
 
-    kernel = _kernel("mlp", context, old, (1, 3), gemms if one_launch else None)
-    parts = [*old[:3], replace(old[3], op=BlockScaledLinear()), old[4]] if graph.target.wgmma else old
+    kernel = _kernel(graph, "mlp", context, match, gemms if one_launch else None)
+    second = replace(match["second"], op=BlockScaledLinear()) if graph.target.wgmma else match["second"]
+    parts = list({**match.nodes, "second": second}.values())
     graph.fuse(match["first"], parts, replace(kernel, constants={**kernel.constants, "kHidden": hidden}), old)
 
 
-@rule(
-    Pattern(
-        norm="layer_norm x",
-        partition="window_partition norm",
-        first="linear partition",
-        attention="window_attention first",
-        second="linear attention",
-        merge="reverse_roll second",
-        add="add merge x",
-    )
-)
-def attention_block(graph: Fuser, match: Match) -> None:
-    _check_half_block(match)
+def _attention_block(graph: Fuser, match: Match) -> None:
+    if _adds_an_inner_result(match):
+        return
+    _check_half_block(graph, match)
     old = list(match)
     expect(same_windows(part.op for part in old), "its ops do not cut the map into the same windows")
     context, inner, attention = graph.context(match["first"]), graph.context(match["attention"]), match["attention"].op
@@ -118,11 +134,46 @@ def attention_block(graph: Fuser, match: Match) -> None:
         yield from qkv.reshape(3, -1, 32, channels).swapaxes(0, 1).reshape(-1, 96, channels)
         yield from np.split(projection, channels // _piece(channels))
 
-    kernel = _kernel("attention_block", context, old, (2, 4), gemms if one_launch else None)
+    kernel = _kernel(graph, "attention_block", context, match, gemms if one_launch else None)
     kernel = replace(
         kernel,
-        constants={**kernel.constants, "kWindow": attention.window_size, "kHeadDim": head_dim},
+        constants={
+            **kernel.constants,
+            "kWindow": attention.window_size,
+            "kHeadDim": head_dim,
+            "kCosine": attention.cosine,
+        },
         attrs={**kernel.attrs, **attention.geometry, "scale": attention.score_scale(inner)},
-        operands={**kernel.operands, "position_bias": attention.packed_bias(inner, "3.")},
+        operands={**kernel.operands, "position_bias": attention.packed_bias(inner, _prefix(match, "attention"))},
     )
     graph.fuse(replace(match["attention"], precision=context.precision), old, kernel)
+
+
+def _without_norm(rewrite: Callable[[Fuser, Match], None]) -> Callable[[Fuser, Match], None]:
+    """Restricts a rule to blocks that end in their norm. It passes over others, which the rules before it explain."""
+
+    def restricted(graph: Fuser, match: Match) -> None:
+        if graph.only_user(list(match)[-1].result, "layer_norm"):
+            with contextlib.suppress(PatternMismatch):
+                rewrite(graph, match)
+
+    return restricted
+
+
+_MLP = {"gelu": "gelu first", "second": "linear gelu"}
+_ATTENTION = {
+    "first": "linear partition",
+    "attention": "window_attention first",
+    "second": "linear attention",
+    "merge": "reverse_roll second",
+}
+HALF_BLOCKS = (
+    rule(Pattern(norm="layer_norm x", partition="window_partition norm", **_ATTENTION, add="add merge residual"))(
+        _attention_block
+    ),
+    rule(Pattern(norm="layer_norm x", first="linear norm", **_MLP, add="add second residual"))(_mlp),
+    rule(Pattern(partition="window_partition x", **_ATTENTION))(_without_norm(_attention_block)),
+    rule(Pattern(first="linear x", **_MLP, add="add second residual"), Pattern(first="linear x", **_MLP))(
+        _without_norm(_mlp)
+    ),
+)

@@ -7,6 +7,7 @@ can. Each form is made from the other by a transpose, which stays only if someth
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from pipeline.base.targets import Target
 from pipeline.ir import Kernel, Namer, Network, Node, Tensor, concrete, evaluate, volume, weight
 from pipeline.ir.op import Op, to_channels_first, to_channels_last
 from pipeline.ops.reshape import Reshape
@@ -18,15 +19,15 @@ def _is_map(tensor: Tensor) -> bool:
     return tensor.spec.rank > 2 and tensor.spec.format == "LINEAR" and not tensor.known
 
 
-def _last_kernel(network: Network, node: Node, reads_last: bool) -> Kernel | None:
-    return node.op.channels_last_kernel(network.context(node), reads_last)
+def _last_kernel(network: Network, target: Target, node: Node, reads_last: bool) -> Kernel | None:
+    return node.op.channels_last_kernel(network.context(node), reads_last, target)
 
 
-def _convolves_last(network: Network, node: Node) -> bool:
+def _convolves_last(network: Network, target: Target, node: Node) -> bool:
     """Tells whether the node is a convolution that can write channels last."""
     if not (node.impl == "plugin" and node.op.gemm and _is_map(node.x)):
         return False
-    return bool(node.op.channels_last(node) or _last_kernel(network, node, True) or _last_kernel(network, node, False))
+    return bool(node.op.channels_last(node)) or any(_last_kernel(network, target, node, last) for last in (True, False))
 
 
 def _can_follow(node: Node) -> bool:
@@ -43,12 +44,12 @@ def _can_follow(node: Node) -> bool:
     return all(_is_map(t) and t.spec.rank == node.result.spec.rank for t in (data if node.op.elementwise else [node.x]))
 
 
-def _wanted_last(network: Network) -> set[Tensor]:
+def _wanted_last(network: Network, target: Target) -> set[Tensor]:
     """Returns the maps that are on their way to a convolution, a global pooling, or a transpose to channels last."""
     wanted: set[Tensor] = set()
     for node in reversed(network.nodes):
         axes = node.op.permutation(node)
-        if _convolves_last(network, node) or (axes and axes == to_channels_last(len(axes))):
+        if _convolves_last(network, target, node) or (axes and axes == to_channels_last(len(axes))):
             wanted.add(node.x)
         elif _can_follow(node) and (wanted.intersection(node.outputs) or not _is_map(node.result)):
             wanted.update(node.inputs.values())
@@ -66,8 +67,9 @@ def _permuting(source: Tensor, axes: Sequence[int]) -> Op:
 class _Layout:
     """Takes a network's nodes in order, and collects the new ones in `nodes`."""
 
-    def __init__(self, network: Network) -> None:
-        self.network, self.wanted, self.nodes = network, _wanted_last(network), list[Node]()
+    def __init__(self, network: Network, target: Target) -> None:
+        self.network, self.target = network, target
+        self.wanted, self.nodes = _wanted_last(network, target), list[Node]()
         self.fresh, self.node_name = Namer(network.tensors), Namer(node.name for node in network.nodes)
         self.twins: dict[Tensor, Tensor] = {}
         self.born_last: set[Tensor] = set()
@@ -77,7 +79,7 @@ class _Layout:
 
     def add(self, node: Node) -> None:
         node = replace(node, inputs={slot: self.cancelled.get(tensor, tensor) for slot, tensor in node.inputs.items()})
-        if _convolves_last(self.network, node):
+        if _convolves_last(self.network, self.target, node):
             self._add_convolution(node)
         elif node.impl == "plugin" and (axes := node.op.permutation(node)):
             self._add_transpose(node, axes)
@@ -88,7 +90,7 @@ class _Layout:
 
     def _add_convolution(self, node: Node) -> None:
         """Leaves a convolution as it is if it can read channels first, and neither of its neighbours would gain."""
-        from_last, from_first = (_last_kernel(self.network, node, reads_last) for reads_last in (True, False))
+        from_last, from_first = (_last_kernel(self.network, self.target, node, last) for last in (True, False))
         if node.op.channels_last(node):
             self._add_on_twins(node)
         elif from_last and (node.x in self.born_last or not from_first):
@@ -193,10 +195,10 @@ def _with_every_op_covered(old: Sequence[Node], new: Sequence[Node]) -> list[Nod
     return list(remaining.values())
 
 
-def keep_channels_last(network: Network) -> Network:
-    if not any(_convolves_last(network, node) for node in network.nodes):
+def keep_channels_last(network: Network, target: Target) -> Network:
+    if not any(_convolves_last(network, target, node) for node in network.nodes):
         return network
-    layout = _Layout(network)
+    layout = _Layout(network, target)
     for node in network.nodes:
         layout.add(node)
     needed = replace(network, nodes=layout.nodes).yielding(network.outputs).nodes

@@ -10,11 +10,11 @@ from pipeline.config.schema import EIGHT_BIT
 from pipeline.ir import Network, Node
 from pipeline.passes.fusing import Fuser
 from pipeline.passes.fusions import attention_on_map, fuse
-from pipeline.passes.half_blocks import attention_block, mlp
+from pipeline.passes.half_blocks import HALF_BLOCKS
 from pipeline.passes.precision import place_casts
 from pipeline.passes.regions import generate_kernels
 
-BLOCK_RULES = (attention_block, mlp, attention_on_map)
+BLOCK_RULES = (*HALF_BLOCKS, attention_on_map)
 """`impl: auto` makes plugins of all the ops that one of these rules would fuse."""
 
 

@@ -1,10 +1,10 @@
 // softmax(q k^T * scale + position bias + shift mask) v in each window, from qkv [rows, 3 * heads * kHeadDim]. Rows are
 // in window order or, with kMapOrder, in the feature map's, so that the padding, the shift, the partition and their
-// inverses cost nothing.
+// inverses cost nothing. With kCosine, q and k are normalised first.
 //
 // On tensor cores, a block keeps one head's bias in registers and walks over windows, with a warp for each 16 queries,
 // while the next window streams into shared memory. That kernel is bound by memory. Other cases take a SIMT kernel,
-// with a warp for each query.
+// with a thread for each query, which is bound by its reads of the keys and values from shared memory.
 #pragma once
 
 #include "attention/warp.cuh"
@@ -12,7 +12,7 @@
 namespace pipeline {
 
 template <class Attention, bool kTensorCores>
-__global__ void __launch_bounds__(kTensorCores ? 32 * Attention::kWarps : 128)
+__global__ void __launch_bounds__(kTensorCores ? 32 * Attention::kWarps : Attention::kSimtThreads)
     window_attention_kernel(const __grid_constant__ Attention attention) {
   if constexpr (kTensorCores) {
     attention.on_tensor_cores();
@@ -21,13 +21,18 @@ __global__ void __launch_bounds__(kTensorCores ? 32 * Attention::kWarps : 128)
   }
 }
 
-template <class T, int kWindow, int kHeadDim, bool kMapOrder>
+template <class T, int kWindow, int kHeadDim, bool kMapOrder, bool kCosine>
 struct WindowAttention {
   static constexpr int kTokens = kWindow * kWindow, kWarps = ceil_div(kTokens, 16);
   static constexpr bool kTensorCores =
       sizeof(T) == 2 && kHeadDim % 16 == 0 && kWindow <= 16 && kWarps * kHeadDim <= 448;
   using Warp = WarpAttention<T, kWindow>;
   using Buffer = T[3][16 * kWarps][kHeadDim + 8];  // the padding keeps ldmatrix clear of bank conflicts
+  static constexpr int kSimtThreads = 64, kSimtBlocks = ceil_div(kTokens, kSimtThreads);
+  static constexpr int kPaddedDim = round_up(kHeadDim, 4);
+  static constexpr int kStagedKeys = std::min(round_up(kTokens, 4), std::clamp(2048 / kPaddedDim / 4 * 4, 4, 64));
+  static constexpr int kUnrolled = kHeadDim <= 96 ? 4 * kPaddedDim : 1;  // a longer head does not fit the registers
+  using Staged = float[2][kStagedKeys][kPaddedDim];
 
   const T *qkv, *padding;  // the row of a token outside the map
   const float* bias;       // as WarpAttention::load_bias describes
@@ -84,6 +89,18 @@ struct WindowAttention {
     for (int window = blockIdx.x / heads, turn = 0; window < windows.count; window += stride, turn ^= 1) {
       const int64_t own = next;
       wait_for_copies();
+      if constexpr (kCosine) {  // a lane normalises the query or the key of one of its warp's tokens
+        __syncwarp();
+        T* row = buffers[turn][lane / 16][warp * 16 + lane % 16];
+        const float length = lane < 16 ? Warp::head_scale(bias, heads, head) : 1.f;
+        const float factor = length * inverse_norm<T, kHeadDim>([&](int channel) { return row + channel; });
+#pragma unroll
+        for (int channel = 0; channel < kHeadDim; channel += 8) {
+          auto values = load_floats<8>(row + channel);
+          for (float& value : values.at) value *= factor;
+          store(row + channel, convert<T>(values));
+        }
+      }
       __syncthreads();
       if (window + stride < windows.count) fetch(next = own_row(window + stride), buffers[turn ^ 1]);
       auto &q = buffers[turn][0], &k = buffers[turn][1], &v = buffers[turn][2];
@@ -131,35 +148,92 @@ struct WindowAttention {
     }
   }
 
-  __device__ void on_cuda_cores() const {
-    __shared__ float all_weights[4][kTokens];
-    float* weights = all_weights[threadIdx.x / 32];
-    const int lane = threadIdx.x % 32, channels = heads * kHeadDim, seam = kWindow - windows.shift;
-    const int64_t item = blockIdx.x * int64_t(4) + threadIdx.x / 32;
-    const int query = item % kTokens, head = item / kTokens % heads, window = item / kTokens / heads;
-    wait_for_inputs();
-    if (window >= windows.count) return;
-    const auto place = windows.place(window);
-    const auto at = [&](int token, int part) { return source(row_of(place, window, token), head) + part * channels; };
-    const int64_t row = row_of(place, window, query);
-    if (row < 0) return;
-    float top = -INFINITY, sum = 0;
-    for (int key = lane; key < kTokens; key += 32) {
-      const T *q = at(query, 0), *k = at(key, 1);
-      float score = bias[Warp::bias_index(head, query, key)];
-      for (int d = 0; d < kHeadDim; ++d) score += float(q[d]) * float(k[d]);
-      const bool apart = (place.wraps_y && (key / kWindow >= seam) != (query / kWindow >= seam)) ||
-                         (place.wraps_x && (key % kWindow >= seam) != (query % kWindow >= seam));
-      top = fmaxf(top, weights[key] = score * scale + (apart ? kMasked : 0.f));
+  // Reads the channels of a head from `d` on. Those past its last are zeros.
+  __device__ Vec<float, 4> four_floats(const T* from, int d) const {
+    if (kHeadDim % 4 == 0 && (uintptr_t(qkv) | uintptr_t(padding)) % (4 * sizeof(T)) == 0)
+      return load_floats<4>(from + d);
+    Vec<float, 4> values;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) values[e] = d + e < kHeadDim ? float(from[d + e]) : 0.f;
+    return values;
+  }
+
+  // Puts the keys and the values from `first` on into shared memory, as floats. Tokens past the last become zeros.
+  __device__ void stage(Staged& to, const Windows::Place& place, int window, int head, int first) const {
+    constexpr int kPieces = kPaddedDim / 4;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < kStagedKeys * 2 * kPieces; i += kSimtThreads) {
+      const int token = i / (2 * kPieces), part = i / kPieces % 2, d = i % kPieces * 4;
+      const T* from =
+          source(row_of(place, window, min(first + token, kTokens - 1)), head) + (1 + part) * heads * kHeadDim;
+      const auto values = four_floats(from, d);
+      store(&to[part][token][d], first + token < kTokens ? values : Vec<float, 4>{});
     }
-    top = lanes_max<32>(top);
-    for (int key = lane; key < kTokens; key += 32) sum += weights[key] = expf(weights[key] - top);
-    sum = lanes_sum<32>(sum);
-    __syncwarp();
-    for (int d = lane; d < kHeadDim; d += 32) {
-      float result = 0;
-      for (int key = 0; key < kTokens; ++key) result += weights[key] * float(at(key, 2)[d]);
-      out[row * channels + head * kHeadDim + d] = T(result / sum);
+  }
+
+  // Returns the factor for a row of q or k, in the product of the two.
+  __device__ static float factor_of(const float (&row)[kPaddedDim]) {
+    return kCosine ? inverse_norm<float, kPaddedDim>([&](int d) { return row + d; }) : 1.f;
+  }
+
+  __device__ void on_cuda_cores() const {
+    __shared__ __align__(16) Staged staged;
+    __shared__ float key_factors[kStagedKeys];
+    const int item = blockIdx.x / kSimtBlocks, head = item % heads, window = item / heads;
+    const int own = blockIdx.x % kSimtBlocks * kSimtThreads + threadIdx.x, query = min(own, kTokens - 1);
+    const auto place = windows.place(window);
+    const int64_t row = row_of(place, window, query);
+    const int seam = kWindow - windows.shift;
+    wait_for_inputs();
+    alignas(16) float q[kPaddedDim], acc[kPaddedDim] = {};
+#pragma unroll kUnrolled
+    for (int d = 0; d < kPaddedDim; d += 4) store(q + d, four_floats(source(row, head), d));
+    const float factor = kCosine ? factor_of(q) * Warp::head_scale(bias, heads, head) : 1.f;
+    float top = -INFINITY, sum = 0;
+    for (int first = 0; first < kTokens; first += kStagedKeys) {
+      __syncthreads();
+      stage(staged, place, window, head, first);
+      __syncthreads();
+      if constexpr (kCosine) {
+        if (threadIdx.x < kStagedKeys) key_factors[threadIdx.x] = factor_of(staged[0][threadIdx.x]);
+        __syncthreads();
+      }
+#pragma unroll 1
+      for (int at = 0; at < min(kStagedKeys, kTokens - first); at += 4) {  // an online softmax, four keys at a time
+        float scores[4] = {}, highest = top;
+#pragma unroll kUnrolled
+        for (int i = 0; i < 4 * kPaddedDim; ++i) scores[i % 4] += q[i / 4] * staged[0][at + i % 4][i / 4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int key = first + at + i;
+          const bool apart = (place.wraps_y && (key >= seam * kWindow) != (query >= seam * kWindow)) ||
+                             (place.wraps_x && (key % kWindow >= seam) != (query % kWindow >= seam));
+          if (kCosine) scores[i] *= factor * key_factors[at + i];
+          scores[i] = (scores[i] + bias[Warp::bias_index(head, query, key)]) * scale + (apart ? kMasked : 0.f);
+          highest = fmaxf(highest, scores[i]);
+        }
+        const float origin = highest == -INFINITY ? 0.f : highest, shrink = __expf(top - origin);
+        top = highest, sum *= shrink;
+        for (float& score : scores) sum += score = __expf(score - origin);
+#pragma unroll kUnrolled
+        for (int d = 0; d < kPaddedDim; ++d) {
+          acc[d] *= shrink;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) acc[d] += scores[i] * staged[1][at + i][d];
+        }
+      }
+    }
+    if (own >= kTokens || row < 0) return;
+    T* to = out + (row * heads + head) * kHeadDim;
+    const float inverse = 1.f / sum;
+    const bool wide = kHeadDim % 4 == 0 && uintptr_t(out) % (4 * sizeof(T)) == 0;
+#pragma unroll kUnrolled
+    for (int d = 0; d < kPaddedDim; d += 4) {
+      const auto values =
+          convert<T>(Vec<float, 4>{acc[d] * inverse, acc[d + 1] * inverse, acc[d + 2] * inverse, acc[d + 3] * inverse});
+      if (wide) store_global(to + d, values);
+#pragma unroll
+      for (int e = 0; e < 4 && d + e < kHeadDim && !wide; ++e) to[d + e] = values[e];
     }
   }
 
@@ -175,7 +249,7 @@ struct WindowAttention {
       }
     }
     enqueue(window_attention_kernel<WindowAttention, false>,
-            {ceil_div(int64_t(windows.count) * kTokens * heads, 4), 128}, stream, *this);
+            {int64_t(windows.count) * heads * kSimtBlocks, kSimtThreads}, stream, *this);
   }
 };
 

@@ -1,4 +1,4 @@
-// The attention half of a transformer block, fused into one launch on Hopper: out = x +
+// The attention half of a transformer block, fused into one launch on Hopper: out = residual +
 // projection(attention(qkv(LayerNorm(x)))) on rows of kChannels. A warpgroup takes a window of 49 or 64 tokens, with
 // heads of 32. When windows are too few to fill the GPU, a block's warpgroups share one, if its heads divide evenly
 // among them.
@@ -20,7 +20,7 @@ __device__ void stmatrix(void* row, const Vec<T, 8>& v) {
   Store::copy(pair_bits(v, 0), pair_bits(v, 1), pair_bits(v, 2), pair_bits(v, 3), *static_cast<cute::uint128_t*>(row));
 }
 
-template <class T, class E, int kChannels_, int kWindow>
+template <class T, class E, int kChannels_, int kWindow, bool kNormalizes, bool kResidual, bool kCosine>
 struct Attention : Arguments<T> {
   using Warp = WarpAttention<T, kWindow>;
   static constexpr int kChannels = kChannels_, kHeads = kChannels / 32, kPiece = kChannels % 96 == 0 ? 96 : 64;
@@ -30,7 +30,8 @@ struct Attention : Arguments<T> {
   static constexpr int kPanelsEach = kChannels * sizeof(E) / panel_depth(kChannels * sizeof(E));
   using Qkv = Layer<E, 3 * kChannels>;
   using Projection = Layer<E, kChannels>;
-  static constexpr int kFloats = 2 * kChannels + Qkv::kFloats + Projection::kFloats;
+  static constexpr int kNormFloats = kNormalizes ? 2 * kChannels : 0;
+  static constexpr int kFloats = kNormFloats + Qkv::kFloats + Projection::kFloats;
   static constexpr int kPanelBytes = 96 * panel_depth(kChannels * sizeof(E));
   struct Own {
     uint8_t keys[64 * 64], values[32 * 128];  // [token, d] and [d, token]
@@ -64,10 +65,10 @@ struct Attention : Arguments<T> {
     Own& own = weights.shared.own[group];
     auto& parked = weights.shared.own[group - first].attended;
     const int thread = threadIdx.x % 128, warp = thread / 32, lane = thread % 32;
-    const Qkv qkv{vectors + 2 * kChannels};
+    const Qkv qkv{vectors + kNormFloats};
     {
       const auto place = windows.place(item);
-      const auto normed = normalized<E, kChannels, true>(this->x, rows(item), vectors, this->epsilon);
+      const auto normed = first_operand<E, kChannels, kNormalizes, true>(this->x, rows(item), vectors, this->epsilon);
 #pragma unroll 1
       for (int head = first; head < kHeads; head += step) {
         typename Wgmma<E, 96>::Accumulator acc[48];
@@ -75,8 +76,10 @@ struct Attention : Arguments<T> {
         Rows<T, 32> parts[3];
 #pragma unroll
         for (int part = 0; part < 3; ++part) {
-          qkv.epilogue(acc, part, part * kChannels + 32 * head, normed.scale,
-                       [&](int half, const Vec<float, 8>& values) { parts[part][0][half] = convert<T>(values); });
+          qkv.epilogue(acc, part, part * kChannels + 32 * head, normed.scale, [&](int half, Vec<float, 8> values) {
+            if (kCosine && part < 2) scale_to_length(values, part == 0 ? Warp::head_scale(bias, kHeads, head) : 1.f);
+            parts[part][0][half] = convert<T>(values);
+          });
         }
         float scores[32] = {};
         auto& tiles = reinterpret_cast<typename Warp::Scores&>(scores);
@@ -120,16 +123,24 @@ struct Attention : Arguments<T> {
 #pragma unroll 1
     for (int piece = first * kPiece; piece < kChannels; piece += step * kPiece) {
       Rows<T, kPiece> residual;
-      pair.read<kChannels, kPiece>(residual, this->x, piece);
+      if constexpr (kResidual) pair.read<kChannels, kPiece>(residual, this->residual, piece);
       typename Wgmma<E, kPiece>::Accumulator acc[kPiece / 2];
       weights.multiply(acc, attended);
 #pragma unroll
       for (int i = 0; i < kPiece / 32; ++i) {
         projection.epilogue(acc, i, piece + 32 * i, attended.scale, [&](int half, const Vec<float, 8>& values) {
-          pair.write<kChannels>(this->out, half, piece + 32 * i, values, residual[i][half]);
+          pair.write<kChannels, kResidual>(this->out, half, piece + 32 * i, values, residual[i][half]);
         });
       }
     }
+  }
+
+  // Scales a head of q or k, which four lanes hold, to this L2 norm.
+  __device__ static void scale_to_length(Vec<float, 8>& values, float length) {
+    float squares = 0;
+    for (float value : values.at) squares += value * value;
+    const float factor = length * inverse_norm(lanes_sum<4>(squares));
+    for (float& value : values.at) value *= factor;
   }
 
   template <int kWidth, int kCount, int kSteps>

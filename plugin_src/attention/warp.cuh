@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/sm80/mma.cuh"
+#include "attention/cosine.cuh"
 #include "layout/windows.cuh"
 
 namespace pipeline {
@@ -73,6 +74,10 @@ struct WarpAttention {
   __device__ static int64_t bias_index(int head, int query, int key) {
     const int64_t tile = (int64_t(head) * kQueryTiles + query / 16) * kKeyTiles + key / 8;
     return tile * 128 + query % 8 * 16 + key % 8 / 2 * 4 + query % 16 / 8 * 2 + key % 2;
+  }
+  // In cosine attention the scale is 1, and each head's own comes after the bias. It is the length that q is given.
+  __device__ static float head_scale(const float* bias, int heads, int head) {
+    return __ldg(bias + bias_index(heads, 0, 0) + head);
   }
   __device__ static void load_bias(Scores& to, const float* bias, int head, int tile) {
     const float4* from =

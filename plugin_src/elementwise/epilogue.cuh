@@ -14,7 +14,11 @@ __device__ void finish_and_store(Vec<float, N> values, const T* residual, T* out
 #pragma unroll
     for (int e = 0; e < N; ++e) values[e] = Epilogue::apply(values[e], residuals[e]);
   }
-  store_global(out + at, convert<T>(values));
+  if constexpr (sizeof(T) == 2 && N == 2) {  // which the compiler would store as two halves
+    *reinterpret_cast<uint32_t*>(out + at) = pack<T>(values[0], values[1]);
+  } else {
+    store_global(out + at, convert<T>(values));
+  }
 }
 
 }  // namespace pipeline

@@ -18,6 +18,15 @@ __device__ T smaller(T x, T y) {
   return x < y || x != x ? x : y;
 }
 
+#if __CUDA_ARCH__ >= 800
+__device__ inline float larger(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+__device__ inline float smaller(float x, float y) { return at_most(x, y); }
+#endif
+
 template <class T>
 __device__ T absolute(T x) {
   if constexpr (std::is_floating_point_v<T>) {
@@ -75,7 +84,11 @@ __device__ T power(T x, Exponent exponent) {
 
 // Activations.
 
-__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+__device__ inline float sigmoid(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.f + fast_exp2(-1.44269504f * x)));
+  return result;
+}
 
 __device__ inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 

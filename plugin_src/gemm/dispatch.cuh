@@ -136,14 +136,10 @@ void gemm(const P& p, const GemmTactic& tactic, const Blas& blas, void* workspac
   gemm_with_blas(p, tactic, blas, workspace, stream, tf32);
 }
 
-// Runs a GEMM with constant weights, after making `a` and its scales: from a LayerNorm, or from rows of
-// `depth` values. Unless they are to be quantised, those rows are `a` already.
+// Makes a GEMM's `a` and its scales: from a LayerNorm, or from rows of `depth` values. Unless they are to be quantised,
+// those rows are `a` already.
 template <class P, class Source>
-void prepare_and_gemm(const Source& source, int64_t depth, const P& p, const GemmTactic& tactic, const Blas& blas,
-                      void* workspace, cudaStream_t stream, bool tf32 = false) {
-#if PIPELINE_HOPPER
-  if (tactic.is_default() && depth == p.k && few_rows::run(source, p, stream)) return;
-#endif
+void prepare_rows(const Source& source, int64_t depth, const P& p, cudaStream_t stream) {
   auto* a = const_cast<typename P::In*>(p.a);
   auto* scales = const_cast<float*>(p.a_scales);
   if constexpr (!std::is_pointer_v<Source>) {
@@ -151,6 +147,16 @@ void prepare_and_gemm(const Source& source, int64_t depth, const P& p, const Gem
   } else if constexpr (P::kScaled) {
     quantize_rows(Unquantized<typename P::Real>{source, 1, p.m, depth}, a, scales, p.m, p.k, stream);
   }
+}
+
+// Runs `prepare_rows` and then a GEMM with constant weights, in one launch if the rows are few.
+template <class P, class Source>
+void prepare_and_gemm(const Source& source, int64_t depth, const P& p, const GemmTactic& tactic, const Blas& blas,
+                      void* workspace, cudaStream_t stream, bool tf32 = false) {
+#if PIPELINE_HOPPER
+  if (tactic.is_default() && depth == p.k && few_rows::run(source, p, stream)) return;
+#endif
+  prepare_rows(source, depth, p, stream);
   gemm(p, tactic, blas, workspace, stream, tf32);
 }
 

@@ -30,6 +30,7 @@ struct GemmProblem {
   using Real = Real_;
   static constexpr bool kGelu = kFeatures & kWithGelu, kResidual = kFeatures & kWithResidual;
   static constexpr bool kGenerated = !std::is_void_v<Epilogue>;
+  static constexpr bool kImplicit = false;  // a derived problem sets this if it lays out and loads `a` and `b` itself
   static constexpr bool kScaled = sizeof(In) == 1, kBlockScaled = kFeatures & kBlockScaledIn,
                         kQuantizes = kFeatures & kBlockScaledOut;
 
@@ -47,6 +48,7 @@ struct GemmProblem {
   int64_t matrices = 1;
   bool stacked_a = false, stacked_b = false;  // or else one matrix serves all
 
+  int64_t steps() const { return ceil_div(k * sizeof(In), 128); }
   int64_t b_rows() const { return kScaled ? round_up(n, 16) : n; }
   __host__ __device__ int64_t scale_pitch() const { return round_up(m, 4); }
   __device__ float row_scale(int64_t matrix, int64_t row) const {

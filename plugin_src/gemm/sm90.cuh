@@ -95,12 +95,14 @@ __device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.phase ^ 1);
       full.arrive_and_expect_tx(bytes);
-      if (P::kBlockScaled && role == 2) {
+      uint8_t* to = role ? shared.stages[ring.stage].b : shared.stages[ring.stage].a;
+      if constexpr (P::kImplicit) {
+        role ? p.load_b(map, full, to, row, step) : p.load_a(map, full, to, row, step);
+      } else if (P::kBlockScaled && role == 2) {
         cute::SM90_BULK_COPY_G2S::copy(p.a_scales + step * p.scale_pitch() + row, reinterpret_cast<uint64_t*>(&full),
                                        shared.block_scales[ring.stage], bytes);
       } else {
-        tma_load(map, full, role ? shared.stages[ring.stage].b : shared.stages[ring.stage].a, step * kDepth, row,
-                 matrix);
+        tma_load(map, full, to, step * kDepth, row, matrix);
       }
     }
   }
@@ -346,6 +348,15 @@ int splits_of(int64_t tiles, int64_t steps) {
   return 1;
 }
 
+template <class P>
+CUtensorMap map_of_a(const P& p, int rows) {
+  if constexpr (P::kImplicit) {
+    return p.map_of_a(rows);
+  } else {
+    return tensor_map(p.a, p.stacked_a ? p.matrices : 1, p.m, p.k, p.k, rows, 128);
+  }
+}
+
 template <class Tile, class P>
 void run(const P& p, cudaStream_t stream) {
   using Store = Storage<Tile, P>;
@@ -353,7 +364,7 @@ void run(const P& p, cudaStream_t stream) {
   const int64_t rows = ceil_div(p.m, Tile::kM), columns = ceil_div(p.n, Tile::kN);
   const int64_t tiles = p.matrices * rows * columns, panel = columns <= 24 ? columns : 12;
   require(tiles < INT32_MAX / 2, "the GEMM has too many tiles");
-  const int steps = ceil_div(p.k * sizeof(*p.a), 128), splits = splits_of<Tile>(tiles, steps);
+  const int steps = p.steps(), splits = splits_of<Tile>(tiles, steps);
   Schedule schedule{int(tiles), steps / splits, splits};
   schedule.per_matrix = rows * columns, schedule.per_panel = rows * panel, schedule.whole_panels = columns / panel;
   schedule.panel_width = panel, schedule.last_width = std::max<int64_t>(columns % panel, 1);
@@ -362,8 +373,7 @@ void run(const P& p, cudaStream_t stream) {
   const auto result = [&](auto* data) {
     return tensor_map(data, p.matrices, p.m, p.n, p.n, Tile::kRows, Store::kOutWidth);
   };
-  enqueue(gemm_kernel<Tile, P>, grid, stream,
-          tensor_map(p.a, p.stacked_a ? p.matrices : 1, p.m, p.k, p.k, Tile::kM, 128),
+  enqueue(gemm_kernel<Tile, P>, grid, stream, map_of_a(p, Tile::kM),
           tensor_map(p.b, p.stacked_b ? p.matrices : 1, p.b_rows(), p.k, p.k, Tile::kN, 128), result(p.out),
           result(P::kResidual ? p.residual : p.out), p, schedule);
 }
@@ -372,7 +382,7 @@ void run(const P& p, cudaStream_t stream) {
 template <class Tile, class P>
 double cost(const P& p) {
   const double tiles = double(p.matrices) * ceil_div(p.m, Tile::kM) * ceil_div(p.n, Tile::kN);
-  const double rounds = std::ceil(tiles / sm_count()), steps = ceil_div(p.k * sizeof(*p.a), 128);
+  const double rounds = std::ceil(tiles / sm_count()), steps = p.steps();
   const double loads = (0.5 + 1.8 * std::min(tiles / sm_count(), 1.)) * (std::min<int64_t>(Tile::kM, p.m) + Tile::kN);
   const double mainloop = steps * std::max({Tile::kM * Tile::kN / 32., loads, P::kBlockScaled ? 2.8 * Tile::kN : 80.});
   const double epilogue = (930 + Tile::kRows * Tile::kN * (P::kGelu ? 0.21 : 0.048)) * Tile::kSharers;

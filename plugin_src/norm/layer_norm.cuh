@@ -74,13 +74,14 @@ struct LayerNorm {
     }
   }
 
-  template <class Out>
-  void run(Out* out, float* scales, cudaStream_t stream) const;
+  // A result that is not quantised can have a residual added.
+  template <bool kResidual = false, class Out>
+  void run(Out* out, float* scales, cudaStream_t stream, const T* residual = nullptr) const;
 };
 
-template <int kWidth, class Norm, class Out>
+template <int kWidth, bool kResidual, class Norm, class Out, class T>
 __global__ void __launch_bounds__(Norm::kThreads)
-    layer_norm_kernel(const __grid_constant__ Norm norm, Out* out, float* scales) {
+    layer_norm_kernel(const __grid_constant__ Norm norm, Out* out, float* scales, const T* residual) {
   constexpr int kChannels = Norm::kChannels, kLanes = Norm::template kLanesFor<kWidth>;
   if (blockIdx.x == 0) {  // from every block, these would queue up at one slice of L2
     for (int column = threadIdx.x * 32; column < kChannels; column += Norm::kThreads * 32) {
@@ -91,20 +92,28 @@ __global__ void __launch_bounds__(Norm::kThreads)
   wait_for_inputs();
   const int64_t row = blockIdx.x * int64_t(Norm::kThreads / kLanes) + threadIdx.x / kLanes;
   const bool inside = row < norm.rows;
+  for (int column = threadIdx.x % kLanes * 16; kResidual && inside && column < kChannels; column += kLanes * 16)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(residual + row * kChannels + column));
   const float scale =
       norm.template normalize<kWidth, kLanes, Out>(min(row, norm.rows - 1), [&](int column, Vec<Out, kWidth> values) {
+        if constexpr (kResidual) {
+          auto sums = load_floats<kWidth>(residual + min(row, norm.rows - 1) * kChannels + column);
+#pragma unroll
+          for (int e = 0; e < kWidth; ++e) sums[e] += float(values[e]);
+          values = convert<Out>(sums);
+        }
         if (inside) store_global(out + row * kChannels + column, values);
       });
   if (sizeof(Out) == 1 && inside && threadIdx.x % kLanes == 0) scales[row] = scale;
 }
 
 template <class T, int kChannels_, bool kMerge>
-template <class Out>
-void LayerNorm<T, kChannels_, kMerge>::run(Out* out, float* scales, cudaStream_t stream) const {
+template <bool kResidual, class Out>
+void LayerNorm<T, kChannels_, kMerge>::run(Out* out, float* scales, cudaStream_t stream, const T* residual) const {
   constexpr int kWide = kPart * sizeof(T) % 16 == 0 ? 16 / sizeof(T) : 1;
-  with_width<kWide>(aligned(16, x, weight, bias, out), [&](auto width) {
-    enqueue(layer_norm_kernel<width.value, LayerNorm, Out>,
-            {ceil_div(rows, kThreads / kLanesFor<width.value>), kThreads}, stream, *this, out, scales);
+  with_width<kWide>(aligned(16, x, weight, bias, out, residual), [&](auto width) {
+    enqueue(layer_norm_kernel<width.value, kResidual, LayerNorm, Out, T>,
+            {ceil_div(rows, kThreads / kLanesFor<width.value>), kThreads}, stream, *this, out, scales, residual);
   });
 }
 

@@ -1,5 +1,6 @@
-// The host code that the plugins for the two halves of a transformer block share. Each computes x +
-// second(...(first(LayerNorm(x)))), in one fused launch or unfused, op by op.
+// The host code that the plugins for the two halves of a transformer block share. Each computes residual +
+// second(...(first(LayerNorm(x)))), in one fused launch or unfused, op by op. There is a norm only if kNormalizes, and
+// a residual only if kResidual. With kAddsInput the residual is x.
 //
 // A linear layer has scales only in 8 bits. `call.panels` and `call.vectors` are there only if kFused, and are laid out
 // as sm90_fused.cuh describes.
@@ -36,6 +37,8 @@ std::vector<HalfBlockTactic> half_block_tactics(const First& first, const Second
 template <class E>
 struct HalfBlock {
   static constexpr bool kScaled = sizeof(E) == 1;
+  static constexpr int kFirstFeatures = kNormalizes ? kNormalizedIn : 0,
+                       kSecondFeatures = kResidual ? kWithResidual : 0;
   struct Linear {
     const Tensor &weight, &bias, &scales;
   };
@@ -43,11 +46,13 @@ struct HalfBlock {
   const Call& call;
   HalfBlockTactic tactic;
   const T* x = call.x.as<T>();
+  const T* residual = kAddsInput ? x : call.residual.as<T>();
   T* out = call.out.as<T>();
   int64_t rows = call.x.rows();
   Linear first_layer{call.first_weight, call.first_bias, call.first_scales};
   Linear second_layer{call.second_weight, call.second_bias, call.second_scales};
   Workspace workspace{call.workspace};
+  T* spare_residual = workspace.take<T>(kResidual && !kAddsInput ? rows * kChannels : 0);
   bool runs_fused;
 
   // In the fused kernel a warpgroup works through all the weights alone, so it pays only once there are `enough` items.
@@ -66,30 +71,39 @@ struct HalfBlock {
 
   // Runs a GEMM on the rows of `source`.
   template <class P, class Source>
-  void multiply(const Source& source, const P& p, const GemmTactic& how, void* scratch) const {
+  void multiply(const Source& source, P p, const GemmTactic& how, void* scratch) const {
+    if constexpr (std::is_pointer_v<Source> && !kScaled) p.a = source;
     prepare_and_gemm(source, p.k, p, how, call.created<Blas>(), scratch, call.stream);
   }
 
-  LayerNorm<T, kChannels> norm() const {
-    return {x, call.norm_weight.as<T>(), call.norm_bias.as<T>(), rows, call.attrs.epsilon};
+  // Returns the source of the first GEMM's rows.
+  auto input() const {
+    if constexpr (kNormalizes && sizeof(E)) {
+      return LayerNorm<T, kChannels>{x, call.norm_weight.as<T>(), call.norm_bias.as<T>(), rows, call.attrs.epsilon};
+    } else {
+      return x;
+    }
   }
 
-  // Calls `body(x, out)` with pointers that are aligned, going through `spare` if the real ones are not.
+  // Calls `body(x, residual, out)` with pointers that are aligned, going through `spare` if the real ones are not.
   template <class Body>
   void with_aligned(T* spare, Body body) const {
-    if (aligned(16, x, out)) return body(x, out);
-    check(cudaMemcpyAsync(spare, x, call.x.bytes(), cudaMemcpyDeviceToDevice, call.stream));
-    body(spare, spare);
-    check(cudaMemcpyAsync(out, spare, call.x.bytes(), cudaMemcpyDeviceToDevice, call.stream));
+    if (aligned(16, x, residual, out)) return body(x, residual, out);
+    const auto copy = [&](T* to, const T* from) {
+      return check(cudaMemcpyAsync(to, from, call.x.bytes(), cudaMemcpyDeviceToDevice, call.stream)), to;
+    };
+    copy(spare, x);
+    body(spare, kAddsInput ? spare : kResidual ? copy(spare_residual, residual) : nullptr, spare);
+    copy(out, spare);
   }
 
   template <class Half, class... Extra>
   void run_fused(T* spare, int64_t items, const Extra&... extra) const {
 #if PIPELINE_HOPPER
     require(items < INT32_MAX / 2, "too many rows");
-    with_aligned(spare, [&](const T* from, T* to) {
+    with_aligned(spare, [&](const T* from, const T* added, T* to) {
       fused::launch(
-          Half{{from, to, call.panels.as<uint8_t>(), call.vectors.as<float>(), call.attrs.epsilon, int(items)},
+          Half{{from, added, to, call.panels.as<uint8_t>(), call.vectors.as<float>(), call.attrs.epsilon, int(items)},
                extra...},
           call.stream);
     });

@@ -109,20 +109,17 @@ struct RowPair {
           __ldcg(reinterpret_cast<const uint4*>(at<kChannels>(x, i % 2, column + i / 2 * 32)));
     }
   }
-  template <int kChannels, class T>
+  template <int kChannels, bool kResidual, class T>
   __device__ void write(T* out, int half, int column, Vec<float, 8> values, const Vec<T, 8>& residual) const {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values[i] += float(residual[i]);
+    for (int i = 0; i < 8 && kResidual; ++i) values[i] += float(residual[i]);
     if (index[half] >= 0) store_global(at<kChannels>(out, half, column), convert<T>(values));
   }
 };
 
-// Returns the LayerNorm of the rows, as an operand. `vectors` are its weight and bias. With kZeros, a negative row
-// gives zeros.
-template <class E, int kChannels, bool kZeros, class T>
-__device__ Operand<E, kChannels> normalized(const T* x, const RowPair& rows, const float* vectors, float epsilon) {
-  Rows<T, kChannels> values;
-  rows.read<kChannels, kChannels>(values, x);
+// Replaces the rows by their LayerNorm. `vectors` are its weight and bias.
+template <int kChannels, class T>
+__device__ void normalize(Rows<T, kChannels>& values, const float* vectors, float epsilon) {
   float factor[2], offset[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -151,8 +148,19 @@ __device__ Operand<E, kChannels> normalized(const T* x, const RowPair& rows, con
 #pragma unroll
       for (int i = 0; i < 8; ++i) result[i] = fmaf(fmaf(result[i], factor[half], offset[half]), gain[i], bias[i]);
       values[group][half] = convert<T>(result);
-      if (kZeros && rows.index[half] < 0) reinterpret_cast<uint4&>(values[group][half]) = {};
     }
+  }
+}
+
+// Returns the rows of x as an operand, after their LayerNorm if kNormalizes. With kZeros, a negative row gives zeros.
+template <class E, int kChannels, bool kNormalizes, bool kZeros, class T>
+__device__ Operand<E, kChannels> first_operand(const T* x, const RowPair& rows, const float* vectors, float epsilon) {
+  Rows<T, kChannels> values;
+  rows.read<kChannels, kChannels>(values, x);
+  if constexpr (kNormalizes) normalize<kChannels>(values, vectors, epsilon);
+#pragma unroll
+  for (int i = 0; i < kChannels / 16; ++i) {
+    if (kZeros && rows.index[i % 2] < 0) reinterpret_cast<uint4&>(values[i / 2][i % 2]) = {};
   }
   return Operand<E, kChannels>(values);
 }
@@ -224,7 +232,7 @@ struct Weights {
 // What every half-block is given.
 template <class T>
 struct Arguments {
-  const T* x;
+  const T *x, *residual;
   T* out;
   const uint8_t* stream;  // the panels, one after another
   const float* vectors;
@@ -287,6 +295,8 @@ __global__ void __launch_bounds__(128 * (Half::kGroups + 1), 1) kernel(const __g
         for (int i = 0; i < ceil_div(Half::kChannels, 256) * 2; ++i) {
           const int column = min(i / 2 * 256 + 8 * own_columns(), Half::kChannels - 1) - own_columns();
           prefetch(next.at<Half::kChannels>(half.x, i % 2, column));
+          if (half.residual && half.residual != half.x)
+            prefetch(next.at<Half::kChannels>(half.residual, i % 2, column));
         }
       }
       half.run(item, weights, prepared);

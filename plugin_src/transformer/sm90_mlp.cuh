@@ -1,5 +1,5 @@
-// The MLP half of a transformer block, fused into one launch on Hopper: out = x + fc2(gelu(fc1(LayerNorm(x)))) on rows
-// of kChannels.
+// The MLP half of a transformer block, fused into one launch on Hopper: out = residual + fc2(gelu(fc1(LayerNorm(x))))
+// on rows of kChannels.
 //
 // A warpgroup takes 64 rows. The hidden activations are made and used up a chunk of columns at a time, and never leave
 // registers. In 8 bits a chunk is one block with its own scale. The kernel is bound by the tensor cores in 16 bits, and
@@ -11,7 +11,7 @@
 
 namespace pipeline::fused {
 
-template <class T, class E, int kChannels_, int kHidden>
+template <class T, class E, int kChannels_, int kHidden, bool kNormalizes, bool kResidual>
 struct Mlp : Arguments<T> {
   static constexpr bool kScaled = sizeof(E) == 1;
   static constexpr int kChannels = kChannels_, kChunk = kScaled ? kBlock : 64;
@@ -20,7 +20,8 @@ struct Mlp : Arguments<T> {
   static constexpr int kPiece = !kScaled ? kChannels : kChannels % 96 == 0 ? 96 : 64;
   using First = Layer<E, kHidden>;
   using Second = Layer<E, kChannels>;
-  static constexpr int kFloats = 2 * kChannels + First::kFloats + Second::kFloats;
+  static constexpr int kNormFloats = kNormalizes ? 2 * kChannels : 0,
+                       kFloats = kNormFloats + First::kFloats + Second::kFloats;
   static constexpr int kPanelBytes = std::max(kChunk * panel_depth(kChannels * sizeof(E)), kPiece * 128);
   static constexpr bool kShares = false;
   struct Own {};
@@ -47,9 +48,9 @@ struct Mlp : Arguments<T> {
   template <class Weights>
   __device__ void run(int item, Weights& weights, Own) const {
     const float* vectors = weights.shared.vectors;
-    const First first{vectors + 2 * kChannels};
+    const First first{vectors + kNormFloats};
     const Second second{first.vectors + First::kFloats};
-    const auto normed = normalized<E, kChannels, false>(this->x, rows(item), vectors, this->epsilon);
+    const auto normed = first_operand<E, kChannels, kNormalizes, false>(this->x, rows(item), vectors, this->epsilon);
     float total[kChannels / 2] = {};
 #pragma unroll 1
     for (int column = 0; column < kHidden; column += kChunk) {
@@ -65,7 +66,7 @@ struct Mlp : Arguments<T> {
               reinterpret_cast<__half2&>(activated[group][half][i]) = coarse_gelu(values[i], values[i + 1]);
             } else {
               reinterpret_cast<uint32_t&>(activated[group][half][i]) =
-                  pack<T>(gelu<T, true>(values[i]), gelu<T, true>(values[i + 1]));
+                  pack<T>(gelu<T, kNormalizes>(values[i]), gelu<T, kNormalizes>(values[i + 1]));
             }
           }
         });
@@ -85,11 +86,11 @@ struct Mlp : Arguments<T> {
     }
     const RowPair own = rows(item);
     Rows<T, kChannels> residual;
-    own.read<kChannels, kChannels>(residual, this->x);
+    if constexpr (kResidual) own.read<kChannels, kChannels>(residual, this->residual);
 #pragma unroll
     for (int group = 0; group < kChannels / 32; ++group) {
       second.epilogue(total, group, 32 * group, {1, 1}, [&](int half, const Vec<float, 8>& values) {
-        own.write<kChannels>(this->out, half, 32 * group, values, residual[group][half]);
+        own.write<kChannels, kResidual>(this->out, half, 32 * group, values, residual[group][half]);
       });
     }
   }

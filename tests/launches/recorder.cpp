@@ -26,6 +26,15 @@ static CUresult encode_tensor_map(CUtensorMap*, CUtensorMapDataType, cuuint32_t 
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+// And these for cuTensorMapEncodeIm2col, with four axes.
+static CUresult encode_im2col(CUtensorMap*, CUtensorMapDataType, cuuint32_t rank, void* data, const cuuint64_t*,
+                              const cuuint64_t* strides, const int* lower, const int* upper, cuuint32_t channels,
+                              cuuint32_t pixels) {
+  bool valid = architecture >= 90 && rank == 4 && uintptr_t(data) % 16 == 0 && strides[0] % 16 == 0;
+  for (int corner : {lower[0], lower[1], upper[0], upper[1]}) valid &= corner >= -128 && corner <= 127;
+  return valid && channels <= 256 && pixels <= 1024 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 extern "C" {
 
 void recorder_select(int sm, int count, int bytes) { architecture = sm, multiprocessors = count, shared_bytes = bytes; }
@@ -69,9 +78,11 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
   return *blocks = 1, cudaSuccess;
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, unsigned, unsigned long long,
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult*) {
-  return *function = reinterpret_cast<void*>(encode_tensor_map), cudaSuccess;
+  const bool im2col = name == std::string("cuTensorMapEncodeIm2col");
+  *function = im2col ? reinterpret_cast<void*>(encode_im2col) : reinterpret_cast<void*>(encode_tensor_map);
+  return cudaSuccess;
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) {

@@ -13,6 +13,7 @@ from tests.ops.test_deformable_attention import operands
 from tests.swin import small_swin
 
 ARCHITECTURES = {
+    "hopper_convolution": (90,),
     "swin": tuple(card.architecture for card in CARDS.values()),
     "swin_unfused_window_12": (75, 80, 89, 120),  # Hopper's GEMMs are slow to compile, and the other Swins have them
 }
@@ -79,6 +80,8 @@ NETWORKS = {
     "attention_64": (masked_attention(64), {}),
     "attention_128": (masked_attention(128), {}),
     "convolution": (convolution(64, 256, 1, (3, 3)), {}),
+    "hopper_convolution": (convolution(64, 256, 1, (3, 3)), {}),
+    "stem": (convolution(3, 64, 1, (7, 7)), {}),
     "depthwise": (convolution(96, 96, 96, (7, 7)), {}),
     **{make.__name__: (make, {}) for make in (deformable_attention, narrow_deformable_conv, selections, upsampling)},
     **{name: (shipped(f"ops/{name}"), {}) for name in ("everyday", "matmul", "split")},
@@ -87,7 +90,10 @@ NETWORKS = {
 
 
 def test_every_kernel_is_checked_here_or_in_its_own_test(tmp_path_factory):
-    networks = [lowered(write(tmp_path_factory.mktemp(name)), keys=keys) for name, (write, keys) in NETWORKS.items()]
+    networks = [
+        lowered(write(tmp_path_factory.mktemp(name)), ARCHITECTURES.get(name, DISTINCT), keys)
+        for name, (write, keys) in NETWORKS.items()
+    ]
     checked = {node.kernel.source for network in networks for node in network.nodes}
     own_tests = [path for path in ROOT.glob("tests/ops/test_*.py") if "check_limits(" in path.read_text()]
     checked |= {path.stem.removeprefix("test_") for path in own_tests}

@@ -55,6 +55,7 @@ def random_mask(*shape):
 @settings(max_examples=3)
 @given(batch=st.integers(1, 3), queries=lengths, keys=lengths, causal=st.booleans(), batch_first=st.booleans())
 @example(batch=2, queries=197, keys=197, causal=True, batch_first=True)
+@example(batch=1, queries=300, keys=700, causal=False, batch_first=True)  # every stage is refilled
 @example(batch=2, queries=130, keys=77, causal=False, batch_first=False)
 def test_agrees_with_pytorch(form, precision, depth, value_depth, batch, queries, keys, causal, batch_first):
     q, k, v = projections(precision, batch, queries, keys, 2 * depth, 2 * depth, 2 * value_depth)
@@ -77,9 +78,9 @@ def test_reads_joined_projections_and_grouped_heads(form, tensors, kv_heads):
 
 @forms
 @precisions
-@pytest.mark.parametrize("shape", [(3, 1, 1, 131), (3, 2, 70, 131), (70, 131), (3, 1, 70, 1)])
+@pytest.mark.parametrize("shape", [(3, 1, 1, 131), (3, 1, 1, 132), (3, 2, 70, 132), (70, 131), (3, 1, 70, 1)])
 def test_a_boolean_mask_broadcasts(form, precision, shape):
-    q, k, v = projections(precision, 3, 70, 131, 64, 64, 64)
+    q, k, v = projections(precision, 3, 70, max(shape[-1], 131), 64, 64, 64)
     mask = random_mask(*shape)
     mask[0, ..., :70] = False  # a whole tile of keys, before the first that counts
     expected = pytorch(q, k, v, 2, added=np.where(mask, 0, -np.inf))

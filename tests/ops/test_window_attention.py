@@ -22,7 +22,7 @@ def timm_attention(windows, table, size, height, width, shift, heads):
 
 @forms
 @precisions
-@pytest.mark.parametrize(("size", "head_dim"), [(7, 32), (12, 32), (3, 5)])
+@pytest.mark.parametrize(("size", "head_dim"), [(7, 32), (12, 32), (3, 5), (4, 100)])
 @given(
     batch=st.sampled_from([1, 2, 5]),
     down=st.integers(1, 3),

@@ -51,21 +51,22 @@ def generate(nodes: Sequence[Node], results: Sequence[Tensor], slots: Mapping[Te
     return _with_struct(Kernel(source, types | constants, attrs), f, method, results, slots)
 
 
-def generate_epilogue(nodes: Sequence[Node], given: Mapping[Tensor, str], domain: Domain) -> str:
-    """Returns the struct `Generated`, whose `apply(value, residual)` computes the last of these element-wise nodes.
+def generate_epilogue(nodes: Sequence[Node], given: Mapping[Tensor, str], domain: Domain, name: str) -> str:
+    """Returns a struct of this name, whose `apply(value, residual)` computes the last of these element-wise nodes.
 
-    `given` has an expression for each operand that is neither a number nor another node's result.
+    `given` has an expression for each operand that is neither a number nor another node's result. With no nodes, the
+    struct returns `value`.
     """
     f = Tracer(nodes, domain, 1, 1)
     for tensor, expression in given.items():
         f.bind(tensor, expression)
-    body = f.program.body.render(f"return {f.read(nodes[-1].result)};")
+    body = f.program.body.render(f"return {f.read(nodes[-1].result) if nodes else 'value'};")
     numbers = [
-        f"static constexpr {parameter.type} {name} = {_literal(parameter.value)};"
-        for name, parameter in f.program.parameters.items()
+        f"static constexpr {parameter.type} {constant} = {_literal(parameter.value)};"
+        for constant, parameter in f.program.parameters.items()
     ]
     inside = "\n".join([*numbers, f"__device__ static float apply(float value, float residual) {body}"])
-    return f'#include "elementwise/functions.cuh"\nstruct Generated {{\n{indent(inside, "  ")}\n}};'
+    return f'#include "elementwise/functions.cuh"\nstruct {name} {{\n{indent(inside, "  ")}\n}};'
 
 
 def _literal(number: float) -> str:

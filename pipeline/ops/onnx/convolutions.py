@@ -7,10 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from pipeline.base.dims import arithmetic
+from pipeline.base.targets import Target
 from pipeline.ir import Domain, Kernel, Node, Shape, Size, require, volume
 from pipeline.ir.op import OpContext, expect_shape
-from pipeline.ops.conv import Convolution
 from pipeline.ops.conv_folding import Convolves
+from pipeline.ops.conv_kernels import Convolution
 from pipeline.ops.onnx.spatial import Sliding
 
 
@@ -109,9 +110,10 @@ class Conv(FloatConv):
         convolution = self._convolution(context)
         return convolution.kernel(context, "x0", *self.filter_slots) if convolution else None
 
-    def channels_last_kernel(self, context: OpContext, reads_last: bool) -> Kernel | None:
-        convolution = self._convolution(context)
-        return convolution.channels_last_kernel(context, reads_last, "x0", *self.filter_slots) if convolution else None
+    def channels_last_kernel(self, context: OpContext, reads_last: bool, target: Target) -> Kernel | None:
+        if not (convolution := self._convolution(context)):
+            return None
+        return convolution.channels_last_kernel(context, reads_last, target, "x0", *self.filter_slots)
 
     def flops(self, context: OpContext) -> Size:
         return 2 * volume(context.results[0].shape) * volume(context.operands["x1"].shape[1:])

@@ -3,7 +3,6 @@
 // A tile in shared memory is K-major, with rows of 32, 64 or 128 bytes in the swizzle of that width.
 #pragma once
 
-#include <cuda.h>
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -13,6 +12,7 @@
 #include <cute/arch/mma_sm90.hpp>
 
 #include "arch/sm80/mma.cuh"
+#include "arch/sm90/tensor_maps.cuh"
 
 namespace pipeline {
 
@@ -20,32 +20,6 @@ using Barrier = cutlass::arch::ClusterTransactionBarrier;
 constexpr int kHopperShared = 227 << 10;
 
 inline bool on_hopper() { return compute_major() == 9; }
-
-// Describes to TMA a stack of row-major matrices, moved in boxes of `box_rows` rows by `box_bytes` bytes. Outside it,
-// loads give zeros and stores do nothing.
-template <class T>
-CUtensorMap tensor_map(const T* data, int64_t matrices, int64_t rows, int64_t columns, int64_t row_stride, int box_rows,
-                       int box_bytes) {
-  static const auto encode = [] {
-    void* function;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  const cuuint64_t shape[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(matrices)};
-  const cuuint64_t strides[] = {row_stride * sizeof(T), rows * row_stride * sizeof(T)};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes / sizeof(T)), cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
-  const auto type = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                    : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                     : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  const auto swizzle = box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                       : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                         : CU_TENSOR_MAP_SWIZZLE_32B;
-  CUtensorMap map;
-  require(encode(&map, type, 3, const_cast<T*>(data), shape, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
-          "cuTensorMapEncodeTiled refused a tensor");
-  return map;
-}
 
 __device__ inline void tma_load(const CUtensorMap& map, Barrier& done, void* to, int column, int row, int matrix = 0) {
   cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&done),
@@ -76,6 +50,13 @@ __device__ uint64_t tile_descriptor(const void* tile) {
   return (shared_address(tile) & 0x3FFFF) >> 4 | uint64_t(1) << 16 | uint64_t(kWidth / 2) << 32 | layout << 62;
 }
 
+// Returns the descriptor of a tile that wgmma reads transposed: each of its kRows rows is one index of K, and its boxes
+// follow one another along N. Adding kWidth to it moves it 16 rows on.
+template <int kWidth, int kRows>
+__device__ uint64_t transposed_descriptor(const void* tile) {
+  return tile_descriptor<kWidth>(tile) + (uint64_t(kRows * kWidth / 16 - 1) << 16);
+}
+
 template <class T>
 using CutlassType =
     std::conditional_t<std::is_same_v<T, __half>, cutlass::half_t,
@@ -95,9 +76,11 @@ struct Wgmma {
                                                          Shape>());
     call<Op>(std::make_index_sequence<N / 2>{}, d, accumulate, a, b);
   }
+  template <bool kTransposedB = false>
   __device__ static void run(Accumulator (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+    using cute::SM90::GMMA::Major;
     using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, std::conditional_t<kIntegers, int, float>,
-                                                         Shape>());
+                                                         Shape, Major::K, kTransposedB ? Major::MN : Major::K>());
     call<Op>(std::make_index_sequence<N / 2>{}, d, accumulate, a[0], a[1], a[2], a[3], b);
   }
 

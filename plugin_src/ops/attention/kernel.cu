@@ -1,6 +1,10 @@
 // Multi-head attention on projections as linear layers leave them. q, k and v may be one tensor, at channel offsets.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include "attention/flash.cuh"
 #include "common/tactics.cuh"
+#if PIPELINE_HOPPER
+#include "attention/sm90_flash.cuh"
+#endif
 
 using Problem = AttentionProblem<T, kHeadDim, kValueDim, ScoreTerm<Mask, kMaskPerQuery, kMaskPerKey>,
                                  ScoreTerm<Bias, kBiasPerQuery, kBiasPerKey>, kCosine>;
@@ -8,14 +12,15 @@ using Problem = AttentionProblem<T, kHeadDim, kValueDim, ScoreTerm<Mask, kMaskPe
 // Two strips of queries in a warp halve the reads of shared memory, where the registers hold them.
 constexpr int kMostStrips = sizeof(T) == 2 && kHeadDim <= 64 && kValueDim <= 64 ? 2 : 1;
 
-struct Tile {
-  int queries = 0;
-  std::string name() const { return std::to_string(queries) + "_queries"; }
-};
+using Tile = AttentionTile<Problem>;
 
 std::vector<Tile> tactics(const Call&) {
-  if (kMostStrips == 1) return {};
-  return {{64}, {128}};
+  std::vector<Tile> all{{64, 0, flash_attention<1>}};
+  if (kMostStrips > 1) all.push_back({128, 0, flash_attention<kMostStrips>});
+#if PIPELINE_HOPPER
+  if (on_hopper()) sm90_attention::add_tiles(all);
+#endif
+  return all;
 }
 
 void launch(const Call& call) {
@@ -42,10 +47,13 @@ void launch(const Call& call) {
                         attrs.causal,
                         attrs.zero_masked_rows};
 
+  const Tile tile = selected_tactic(call);
+#if PIPELINE_HOPPER
+  if (on_hopper() && (tile.keys || !tile.launch) && sm90_attention::launch(problem, tile, call.stream)) return;
+#endif
   // The larger tile is for grids that fill the GPU twice over, and whose last tile is not mostly padding.
   const bool large = batch * attrs.heads * ceil_div(queries, 128) >= 4 * sm_count() &&
                      8 * round_up(queries, 128) <= 9 * round_up(queries, 64);
-  const Tile tile = selected_tactic(call);
-  if (tile.queries ? tile.queries == 128 : large) return flash_attention<kMostStrips>(problem, call.stream);
+  if (tile.launch ? tile.queries == 128 : large) return flash_attention<kMostStrips>(problem, call.stream);
   flash_attention<1>(problem, call.stream);
 }

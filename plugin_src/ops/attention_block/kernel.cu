@@ -1,6 +1,6 @@
-// out = x + projection(window_attention(qkv(LayerNorm(x)))) on a feature map [B, H * W, kChannels], with the padding,
-// shift and partition as index maps. It runs the fused kernel in attention/sm90.cuh, or two GEMMs around that in
-// attention/sm80.cuh.
+// out = residual + projection(window_attention(qkv(LayerNorm(x)))) on a feature map [B, H * W, kChannels], with the
+// padding, shift and partition as index maps. It runs the fused kernel in attention/sm90.cuh, or two GEMMs around that
+// in attention/sm80.cuh.
 #include "attention/sm80.cuh"
 #include "transformer/half_block.cuh"
 #if PIPELINE_HOPPER
@@ -21,7 +21,9 @@ struct Plan : HalfBlock<Q> {
   void* scratch = nullptr;
 
   auto first() const { return problem<kPlain>(first_layer, operand, scales, qkv, 3 * kChannels, kChannels); }
-  auto second() const { return problem<kWithResidual>(second_layer, operand, scales, out, kChannels, kChannels, x); }
+  auto second() const {
+    return problem<kSecondFeatures>(second_layer, operand, scales, out, kChannels, kChannels, residual);
+  }
 
   Plan(const Call& call, HalfBlockTactic tactic) : HalfBlock(call, tactic, windows_of(call).count >= kEnough) {
     operand = reinterpret_cast<E*>(attended = workspace.take<T>(rows * kChannels));
@@ -38,13 +40,13 @@ struct Plan : HalfBlock<Q> {
 #if PIPELINE_HOPPER
     if constexpr (kFused && sizeof(E)) {
       if (runs_fused)
-        return run_fused<fused::Attention<T, E, kChannels, kWindow>>(attended, windows.count, windows, bias,
-                                                                     call.attrs.scale);
+        return run_fused<fused::Attention<T, E, kChannels, kWindow, kNormalizes, kResidual, kCosine>>(
+            attended, windows.count, windows, bias, call.attrs.scale);
     }
 #endif
-    multiply(norm(), first(), tactic.first, scratch);
-    // A token of the padding is zero after the norm, so its q, k and v are the bias.
-    const WindowAttention<T, kWindow, kHeadDim, true> attention{
+    multiply(input(), first(), tactic.first, scratch);
+    // A token of the padding is zero, so its q, k and v are the bias.
+    const WindowAttention<T, kWindow, kHeadDim, true, kCosine> attention{
         qkv, call.first_bias.as<T>(), bias, attended, windows, kChannels / kHeadDim, call.attrs.scale};
     attention.run(/*simt=*/false, call.stream);
     multiply(attended, second(), tactic.second, scratch);

@@ -1,108 +1,129 @@
-// A depthwise convolution in channels last: x is [N, H, W, C], the filter is [kernel_height, kTaps, C], and out is
-// [N, Ho, Wo, C]. kTaps, kStride and kDilation are those along the width.
+// A depthwise convolution in channels last: x is [N, H, W, C], the filter is [taps, C] in float32, and out is
+// [N, Ho, Wo, C].
 //
-// A thread computes a strip of neighbouring pixels in one row, for four channels. For each row of the filter it holds
-// the weights in registers, and loads each pixel under the strip once. Neighbouring threads take neighbouring channels
-// and then neighbouring rows, so that they share their pixels through L1. A small filter is bound by memory, and a
+// A thread computes a tile of pixels for a few neighbouring channels. It loads each pixel under the tile once, with no
+// branch between the loads, so that they are all in flight together. Neighbouring threads take neighbouring channels
+// and then neighbouring tiles, so that they share their pixels through L1. A small filter is bound by memory, and a
 // large one by its float32 arithmetic.
 #include "common/tactics.cuh"
 #include "conv/images.cuh"
+#include "conv/window.cuh"
 #include "elementwise/epilogue.cuh"
+#include "layout/guarded.cuh"
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kTaps = kTapsY * kTapsX;
+// The channels of a thread, whose filters it holds in registers.
+constexpr int kWidth = kTaps <= 9 && kChannels % 4 == 0 ? 4 : kChannels % 2 == 0 ? 2 : 1;
 
 struct Depthwise {
-  const T *x, *filter, *bias, *residual;
+  const T* x;
+  const float* filter;
+  const T *bias, *residual;
   T* out;
-  int channels, height, width, out_width;
-  int kernel_height, stride_y, dilation_y, padding_y, padding_x;
+  int height, width, out_height, out_width, padding_y, padding_x;
   int64_t threads;
   Div64 image_threads;
-  Div32 vectors, out_height;
+  Div32 tiles_down;
 };
 
-template <int N, int kStrip>
+template <int N, int kRows, int kColumns>
 __global__ void __launch_bounds__(kThreads) depthwise_kernel(const __grid_constant__ Depthwise p) {
-  constexpr int kSpan = (kStrip - 1) * kStride + (kTaps - 1) * kDilation + 1;
-  const int64_t thread = blockIdx.x * int64_t(kThreads) + threadIdx.x;
+  const int64_t thread = min(blockIdx.x * int64_t(kThreads) + threadIdx.x, p.threads - 1);
   const auto [image, within] = p.image_threads.divide(thread);
-  const auto [rest, vector] = p.vectors.divide(within);
-  const auto [strip, out_y] = p.out_height.divide(rest);
-  const int channel = vector * N, out_x = strip * kStrip, left = out_x * kStride - p.padding_x;
+  const uint32_t tile = uint32_t(within) / (kChannels / N), vector = uint32_t(within) % (kChannels / N);
+  const auto [across, down] = p.tiles_down.divide(tile);
+  const int channel = vector * N, out_y = down * kRows, out_x = across * kColumns;
+  const int top = out_y * kStrideY - p.padding_y, left = out_x * kStrideX - p.padding_x;
+  const auto filter_at = [&](int tap) { return load<N>(p.filter + tap * kChannels + channel); };
+  constexpr bool kHeld = kTaps <= 49;
+  Vec<float, N> filter[kHeld ? kTaps : 1], acc[kRows][kColumns];
+#pragma unroll
+  for (int tap = 0; tap < kTaps * kHeld; ++tap) filter[tap] = filter_at(tap);
   wait_for_inputs();
-  if (thread >= p.threads) return;
+  if (blockIdx.x * int64_t(kThreads) + threadIdx.x >= p.threads) return;
 
   const Vec<float, N> bias = p.bias ? load_floats<N>(p.bias + channel) : Vec<float, N>{};
-  Vec<float, N> acc[kStrip];
 #pragma unroll
-  for (auto& one : acc) one = bias;
-  for (int i = 0; i < p.kernel_height; ++i) {
-    const int y = int(out_y) * p.stride_y + i * p.dilation_y - p.padding_y;
-    if (y < 0 || y >= p.height) continue;
-    Vec<float, N> weights[kTaps];
+  for (int i = 0; i < kRows * kColumns; ++i) acc[i / kColumns][i % kColumns] = bias;
+  const T* corner = p.x + ((int64_t(image) * p.height + top) * p.width + left) * kChannels + channel;
+  constexpr int kSpanY = Down::span(kRows), kSpanX = Across::span(kColumns);
 #pragma unroll
-    for (int j = 0; j < kTaps; ++j) weights[j] = load_floats<N>(p.filter + (i * kTaps + j) * p.channels + channel);
-    const T* row = p.x + ((int64_t(image) * p.height + y) * p.width + left) * p.channels + channel;
+  for (int y = 0; y < kSpanY; y += kRows == 1 ? kDilationY : 1) {
+    const T* row = corner + int64_t(y) * p.width * kChannels;
+    const unsigned width = unsigned(top + y) < p.height ? p.width : 0;
 #pragma unroll
-    for (int column = 0; column < kSpan; ++column) {
-      const bool inside = unsigned(left + column) < unsigned(p.width);
-      const auto values = convert<float>(inside ? load<N>(row + column * p.channels) : Vec<T, N>{});
+    for (int x = 0; x < kSpanX; ++x) {
+      const auto values = Guarded<T, N>(row + x * kChannels, unsigned(left + x) < width).floats();
 #pragma unroll
-      for (int j = 0; j < kTaps; ++j) {
-        const int origin = column - j * kDilation;
-        if (origin < 0 || origin % kStride != 0 || origin / kStride >= kStrip) continue;
+      for (int i = 0; i < kRows * kColumns; ++i) {
+        const int tap_y = Down::tap(i / kColumns, y), tap_x = Across::tap(i % kColumns, x),
+                  tap = tap_y * kTapsX + tap_x;
+        if (tap_y < 0 || tap_x < 0) continue;
+        const auto weights = kHeld ? filter[kHeld ? tap : 0] : filter_at(tap);
 #pragma unroll
-        for (int e = 0; e < N; ++e) acc[origin / kStride][e] += weights[j][e] * values[e];
+        for (int e = 0; e < N; ++e) acc[i / kColumns][i % kColumns][e] += weights[e] * values[e];
       }
     }
   }
 
-  const int64_t first = ((int64_t(image) * p.out_height.value + out_y) * p.out_width + out_x) * p.channels + channel;
+  const int64_t first = ((int64_t(image) * p.out_height + out_y) * p.out_width + out_x) * kChannels + channel;
 #pragma unroll
-  for (int pixel = 0; pixel < kStrip; ++pixel) {
-    if (out_x + pixel >= p.out_width) break;
-    finish_and_store<Epilogue, kResidual>(acc[pixel], p.residual, p.out, first + pixel * p.channels);
+  for (int i = 0; i < kRows * kColumns; ++i) {
+    const int y = i / kColumns, x = i % kColumns;
+    if (out_y + y < p.out_height && out_x + x < p.out_width)
+      finish_and_store<Epilogue, kResidual>(acc[y][x], p.residual, p.out,
+                                            first + y * int64_t(p.out_width) * kChannels + x * kChannels);
   }
 }
 
-struct Strip {
-  int pixels = 0;
-  std::string name() const { return "strips_of_" + std::to_string(pixels); }
+struct Tile {
+  int rows = 0, columns = 0, width = 0;
+  void (*kernel)(Depthwise) = nullptr;
+
+  template <int kRows, int kColumns, int N = kWidth>
+  static Tile of() {
+    return {kRows, kColumns, N, depthwise_kernel<N, kRows, kColumns>};
+  }
+  std::string name() const { return "tiles_of_" + std::to_string(rows) + "x" + std::to_string(columns); }
+  int64_t image_threads(const Images& out) const {
+    return ceil_div(out.height, rows) * ceil_div(out.width, columns) * (out.channels / width);
+  }
+  // Estimates the time in clock cycles, from a thread's instructions. A scheduler with few warps also waits for each.
+  double cost(const Images& out) const {
+    const int loads = Down::span(rows) * Across::span(columns);
+    const double instructions = 100 + 3 * kTaps + loads * (6 + width) + rows * columns * width * (kTaps + 8);
+    return instructions * (out.batch * image_threads(out) / (128. * sm_count()) + 2);
+  }
 };
 
-std::vector<Strip> tactics(const Call&) { return {{7}, {4}, {2}}; }
-
-// Returns the longest strip that wastes little of a row, and leaves enough threads to fill the GPU.
-inline Strip default_strip(const Call& call, const Images& out) {
-  for (const Strip& strip : tactics(call)) {
-    const bool fits = 8 * round_up(out.width, strip.pixels) <= 9 * out.width;
-    if (fits && out.count() / (4 * strip.pixels) >= 256 * sm_count()) return strip;
-  }
-  return {2};
+// A tile of several rows pays only if its windows share their pixels.
+template <bool kTall = (kTaps <= 49 && kTapsY > kStrideY && kDilationX * kDilationY <= 4)>
+std::vector<Tile> tiles() {
+  std::vector<Tile> all{Tile::of<1, 4>(), Tile::of<1, 7>()};
+  if constexpr (kTall) all.insert(all.end(), {Tile::of<2, 4>(), Tile::of<2, 7>(), Tile::of<4, 4>(), Tile::of<4, 7>()});
+  return all;
 }
 
+std::vector<Tile> tactics(const Call&) { return tiles(); }
+
 void launch(const Call& call) {
-  const Attrs& a = call.attrs;
   const Images in = Images::of_channels_last(call.x), out = Images::of_channels_last(call.out);
   if (out.count() == 0) return;
-  require(std::max(in.area(), out.area()) < 1 << 30 && out.area() * out.channels <= INT32_MAX && in.channels < 1 << 20,
+  require(std::max(in.area(), out.area()) < 1 << 30 && std::max(in.width, out.area()) * in.channels <= INT32_MAX &&
+              in.channels < 1 << 20,
           "an image has more than 2^30 pixels, 2^31 values or 2^20 channels");
-  Depthwise p{call.x.as<T>(), call.filter.as<T>(), call.bias.as<T>(), call.residual.as<T>(), call.out.as<T>()};
-  p.channels = in.channels, p.height = in.height, p.width = in.width;
+  Depthwise p{call.x.as<T>(), call.filter.as<float>(), call.bias.as<T>(), call.residual.as<T>(), call.out.as<T>()};
+  p.height = in.height, p.width = in.width;
   p.out_height = out.height, p.out_width = out.width;
-  p.kernel_height = a.kernel_height, p.stride_y = a.stride_y, p.dilation_y = a.dilation_y;
-  p.padding_y = a.padding_y, p.padding_x = a.padding_x;
-  const Strip chosen = selected_tactic(call);
-  const int pixels = (chosen.pixels ? chosen : default_strip(call, out)).pixels;
-  with_width<4>(p.channels % 4 == 0 && aligned(4 * sizeof(T), p.x, p.filter, p.bias, p.residual, p.out),
-                [&](auto width) {
-                  constexpr int N = decltype(width)::value;
-                  p.vectors = p.channels / N;
-                  p.image_threads = ceil_div(out.width, pixels) * out.height * p.vectors.value;
-                  p.threads = out.batch * p.image_threads.value;
-                  const auto kernel = pixels == 7   ? depthwise_kernel<N, 7>
-                                      : pixels == 4 ? depthwise_kernel<N, 4>
-                                                    : depthwise_kernel<N, 2>;
-                  enqueue(kernel, {ceil_div(p.threads, kThreads), kThreads}, call.stream, p);
-                });
+  p.padding_y = call.attrs.padding_y, p.padding_x = call.attrs.padding_x;
+  Tile tile = selected_tactic(call);
+  if (!aligned(kWidth * sizeof(T), p.x, p.bias, p.residual, p.out)) {
+    tile = Tile::of<1, 4, 1>();
+  } else if (!tile.kernel) {
+    const auto all = tiles();
+    tile = *std::min_element(all.begin(), all.end(), [&](auto& a, auto& b) { return a.cost(out) < b.cost(out); });
+  }
+  p.tiles_down = ceil_div(out.height, tile.rows);
+  p.image_threads = tile.image_threads(out), p.threads = out.batch * p.image_threads.value;
+  enqueue(tile.kernel, {ceil_div(p.threads, kThreads), kThreads}, call.stream, p);
 }

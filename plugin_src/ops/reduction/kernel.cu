@@ -3,7 +3,7 @@
 
 // Rows are cut into parts only if they fill fewer than kFewBlocks blocks, and each part then keeps kLeastPart elements
 // for its block. There are at most kMostBlocks blocks, of at most 32 rows.
-constexpr int kFewBlocks = 128, kMostBlocks = 512, kLeastPart = 8192;
+constexpr int kFewBlocks = 512, kMostBlocks = 1024, kLeastPart = 8192;
 
 template <int N>
 __global__ void __launch_bounds__(kRowThreads)

@@ -2,7 +2,7 @@
 #include "attention/sm80.cuh"
 #include "common/tactics.cuh"
 
-using Attention = WindowAttention<T, kWindow, kHeadDim, kMapOrder>;
+using Attention = WindowAttention<T, kWindow, kHeadDim, kMapOrder, kCosine>;
 
 auto tactics(const Call&) { return std::vector<Alternative>(Attention::kTensorCores ? 1 : 0, {"simt"}); }
 
