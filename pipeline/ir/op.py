@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -81,6 +81,14 @@ class Op(Traits, Model):
     """Whether only the pipeline places it, so that a config cannot name it."""
     custom: ClassVar[bool] = False
     """Whether a config declared it."""
+    added_attrs: ClassVar[tuple[str, ...]] = ()
+    """The attributes that it gained after its first release. Stored calibration files hold a digest of its `repr`, so
+    these are left out of that while they have their defaults."""
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        for name, value in super().__repr_args__():
+            if not (name and name in self.added_attrs and value == type(self).model_fields[name].default):
+                yield name, value
 
     def input_slots(self, count: int) -> tuple[str, ...]:
         """Returns the slots of its inputs, when `count` are given."""

@@ -33,6 +33,7 @@ class WindowAttention(Windowed):
     optional = weights
     beats_native = True
     late_rules = (_spelled_out,)
+    added_attrs = ("cosine",)
 
     window_size: Annotated[Positive, Field(le=32)]
     """The side of a window. It divides H and W, unless `pad` is set."""
