@@ -4,6 +4,7 @@ Each trial imports the model. A failure usually comes with the condition that th
 most other candidates without a trial.
 """
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ import numpy as np
 
 from pipeline.config.schema import Range
 from pipeline.frontends.onnx.building import SizeFailure, SizeFailures
-from pipeline.frontends.onnx.starter import Kind, Ranges, is_fixed, kinds_of, unusual_ranges, usual_ranges
+from pipeline.frontends.onnx.starter import Kind, Ranges, is_fixed, kinds_of, small_side, unusual_ranges, usual_ranges
 from pipeline.ir import Dim, Domain, Network, Shape, ShapeError, Size, evaluate, names, volume
 from pipeline.ir.domain import Condition
 
@@ -25,6 +26,8 @@ MAX_ELEMENTS = 2**28
 """The ranges are lowered until no tensor is larger than this, which is 1 GiB in float32."""
 MAX_OUTPUT_ELEMENTS = 2**26
 """An output is kept smaller, as verification holds about 14 copies of it."""
+MAX_SMALLEST_FLOPS = 5e11
+"""A model that needs more than this for the smallest of the usual images gets smaller ones."""
 
 Shapes = Mapping[str, Shape]
 
@@ -74,6 +77,8 @@ class RangeSearch:
         """`load` imports the model. It raises SizeFailures, or returns None if no sizes would help."""
         self.load, self.trials = load, 0
         self.merged: dict[str, str] = {}
+        self.slow: list[str] = []
+        """The dims that were made small to save time."""
         self._start(shapes)
 
     def _start(self, shapes: Shapes) -> None:
@@ -91,7 +96,9 @@ class RangeSearch:
                 if not self._merge_dims(error.failures):
                     self._learn(error.failures, ranges)
                 continue
-            return self._choice(*self._widened(ranges, network)) if network else self._choice(ranges, None)
+            if not network:
+                return self._choice(ranges, None)
+            return self._choice(*self._within_time(*self._widened(ranges, network)))
         return self._choice(self.widest, None)
 
     def _try(self, ranges: Ranges) -> Network | None:
@@ -170,6 +177,20 @@ class RangeSearch:
                     self._learn(error.failures, wider)
         return ranges, network
 
+    def _within_time(self, ranges: Ranges, network: Network) -> tuple[Ranges, Network]:
+        """Takes small images if the float32 reference would be too slow on the usual ones, and the model allows."""
+        sides = [name for name, span in ranges.items() if self.kinds[name] is Kind.SIDE and not is_fixed(span)]
+        flops = sum(node.op.flops(network.context(node)) for node in network.nodes)
+        smallest = {name: span.min for name, span in ranges.items()}
+        if not (sides and names(flops) <= smallest.keys() and evaluate(flops, smallest) > MAX_SMALLEST_FLOPS):
+            return ranges, network
+        smaller = ranges | {name: small_side(ranges[name].multiple_of) for name in sides}
+        with contextlib.suppress(SizeFailures):
+            if found := self._try(smaller):
+                self.slow = sides
+                return smaller, found
+        return ranges, network
+
     def _choice(self, ranges: Ranges, network: Network | None) -> Choice:
         reasons: dict[str, str] = {}
         for name in [name for name in ranges if ranges[name] != self.widest[name]]:
@@ -177,6 +198,7 @@ class RangeSearch:
             binding = [obstacle for obstacle in obstacles if obstacle.rejects(ranges | {name: self.widest[name]})]
             if causes := binding or obstacles or self.obstacles:
                 reasons[name] = f"the usual ranges fail {causes[0].reason}"
+        reasons |= dict.fromkeys(self.slow, "larger sizes would take too long to verify")
         if network:
             lowered = _within_memory(network, ranges, self.kinds)
             too_large = "larger sizes would take too much memory to verify"

@@ -80,6 +80,14 @@ def test_fixes_a_dim_that_has_no_formula(tmp_path):
     assert config["dims"] == {"batch": BATCH, "n": 128}
 
 
+def test_gives_small_images_to_a_model_that_does_much_work_on_each_pixel(tmp_path):
+    body = "t0 = Conv(x, f) " + " ".join(f"t{i + 1} = Conv<pads = [3, 3, 3, 3]>(t{i}, g)" for i in range(8))
+    weights = {"f": (128, 3, 1, 1), "g": (128, 128, 7, 7)}
+    config, said = initialized(tmp_path, "float[batch, 3, h, w] x", f"{body} y = Relu(t8)", **weights)
+    assert config["dims"]["h"] == config["dims"]["w"] == {"min": 32, "opt": 64, "max": 128, "multiple_of": 32}
+    assert "too long to verify" in said
+
+
 def test_lowers_ranges_that_would_fill_the_memory(tmp_path):
     body = "c = Conv(x, f) y = GlobalMaxPool(c)"
     config, said = initialized(tmp_path, "float[batch, 3, h, w] x", body, f=(256, 3, 1, 1))

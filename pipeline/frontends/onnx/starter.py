@@ -95,6 +95,11 @@ def usual_ranges(kinds: Mapping[str, Kind]) -> list[list[Ranges]]:
     return groups + [[{name: span} for span in _LENGTHS] for name, kind in kinds.items() if kind is Kind.LENGTH]
 
 
+def small_side(step: int) -> Range:
+    """Returns the range of an image's side for a model that does much work on each pixel, as in super-resolution."""
+    return _range(32, 64, max(128, 2 * step), step)
+
+
 def unusual_ranges() -> Iterator[Range]:
     """Yields what to try for a dim when none of the usual ranges fits. Even sizes come first, as models have those."""
     yield _AUDIO
