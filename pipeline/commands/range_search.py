@@ -15,8 +15,9 @@ import numpy as np
 from pipeline.config.schema import Range
 from pipeline.frontends.onnx.building import SizeFailure, SizeFailures
 from pipeline.frontends.onnx.starter import Kind, Ranges, is_fixed, kinds_of, small_side, unusual_ranges, usual_ranges
-from pipeline.ir import Dim, Domain, Network, Shape, ShapeError, Size, evaluate, names, volume
+from pipeline.ir import Dim, Domain, Network, Rewriter, Shape, ShapeError, Size, evaluate, names, volume
 from pipeline.ir.domain import Condition
+from pipeline.passes.integers import highest_value, table_rows
 
 MAX_TRIALS = 30
 MAX_CANDIDATES = 20_000
@@ -213,7 +214,8 @@ def _renamed(size: Size, merged: Mapping[str, str]) -> Size:
 
 
 def _check_lengths(network: Network, ranges: Ranges) -> None:
-    """Raises SizeFailures for an empty layer or output, or for a constant index past the end of a dynamic axis."""
+    """Raises SizeFailures for an empty layer or output, or for an index past the end of an axis."""
+    graph = Rewriter(network)
     for node in network.nodes:
         layer = node.op.gemm or node.op.per_image or node.result.name in network.outputs
         needed = [(size, f"the result {node.result.spec} is empty") for size in node.result.shape if layer]
@@ -222,6 +224,10 @@ def _check_lengths(network: Network, ranges: Ranges) -> None:
             if isinstance(rows := node.x.shape[axis], Dim) and (indices := node.y.read()).size:
                 last = max(int(indices.max()), -1 - int(indices.min()))
                 needed.append((rows - last, f"axis {axis} of {node.x.spec} needs a length of {last + 1}"))
+        if node.op.gathers and (table := table_rows(node, node.slots[1])):
+            highest = highest_value(graph, node.y)
+            if isinstance(highest, Dim):
+                needed.append((table - highest, f"the index reaches {highest}, in a table of {table}"))
         for size, message in needed:
             try:
                 if isinstance(size, Dim) and names(size) <= ranges.keys():

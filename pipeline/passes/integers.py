@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipeline.config.schema import Input
-from pipeline.ir import Network, Node
+from pipeline.ir import Network, Node, Rewriter, Size, Tensor
 from pipeline.passes.precision import raisable
 
 EXACT_IN_16_BITS = 256
@@ -22,7 +22,7 @@ class Role:
     """For an index, the length of the shortest table that it selects from."""
 
 
-def _table_rows(node: Node, slot: str) -> int | None:
+def table_rows(node: Node, slot: str) -> int | None:
     """Returns the length of the axis that the operand indexes, if it indexes one axis of a fixed length."""
     axes = node.op.gathers and slot == node.slots[1] and node.op.mixed_axes(node, node.slots[0])
     return rows if axes and len(axes) == 1 and isinstance(rows := node.x.shape[axes[0]], int) else None
@@ -41,7 +41,7 @@ def _role(network: Network, name: str, users: Mapping[str, list[tuple[Node, str]
         as_flag |= network.tensors[tensor].dtype == "bool"
         for node, slot in users[tensor]:
             as_flag |= unchanged and node.op.inverts(node, slot)
-            if unchanged and (rows := _table_rows(node, slot)):
+            if unchanged and (rows := table_rows(node, slot)):
                 tables.append(rows)
             elif node.op.moves(slot):
                 pending += [(result.name, unchanged) for result in node.outputs]
@@ -55,6 +55,24 @@ def _role(network: Network, name: str, users: Mapping[str, list[tuple[Node, str]
     if tables:
         return Role("index", min(tables))
     return Role("unknown" if opaque or as_flag or spec.floating else "quantity")
+
+
+def highest_value(graph: Rewriter, tensor: Tensor, depth: int = 8) -> Size | None:
+    """Returns an upper bound of an integer that is counted up from flags, as RoBERTa's positions are, or else None."""
+    if tensor.spec.dtype == "bool":
+        return 1
+    if tensor.number is not None:
+        return int(tensor.number) if tensor.number >= 0 and not tensor.spec.floating else None
+    node = graph.producer(tensor, "Cast", "Reshape", "reshape", "CumSum", "Add", "Mul")
+    if not (node and depth) or (first := highest_value(graph, node.x, depth - 1)) is None:
+        return None
+    if node.is_a("CumSum"):
+        return None if node.y.number is None else first * node.x.shape[int(node.y.number)]
+    if not node.is_a("Add", "Mul"):
+        return first
+    if (second := highest_value(graph, node.y, depth - 1)) is None:
+        return None
+    return first + second if node.is_a("Add") else first * second
 
 
 def _feeds_softmax(network: Network, name: str) -> bool:

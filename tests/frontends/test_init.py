@@ -68,6 +68,15 @@ def test_keeps_within_a_table_of_positions(tmp_path):
     assert config["dims"]["n"]["max"] == 77 and "of 77" in said
 
 
+@pytest.mark.parametrize(("rows", "longest"), [(514, 512), (513, 256)])
+def test_keeps_counted_positions_within_their_table(tmp_path, rows, longest):
+    body = """padding = Equal(x, one) real = Not(padding) flags = Cast<to = 7>(real) count = CumSum(flags, one)
+        kept = Mul(count, flags) positions = Add(kept, one) y = Gather(table, positions)"""
+    config, _ = initialized(tmp_path, "int64[batch, n] x", body, table=(rows, 4), one=1)
+    assert config["dims"]["n"]["max"] == longest
+    assert pipeline.reference(tmp_path / "model.yaml", {"x": np.full((1, longest), 5)})["y"].shape == (1, longest, 4)
+
+
 def test_merges_dims_that_must_be_equal(tmp_path):
     config, said = initialized(tmp_path, "float[a, b] x, float[c, d] mask", "y = Mul(x, mask)")
     assert config["dims"] == {"a": BATCH, "b": LENGTH} and config["inputs"] == {"mask": {"shape": ["a", "b"]}}
