@@ -175,18 +175,29 @@ def test_pytorchs_exports(tmp_path, kind, exporter, wanted, transposes):
     assert kinds(network)["transpose"] == transposes and not misses(network)
 
 
-def test_swin_v2s_cosine_attention_reads_its_projection_in_place(tmp_path):
+def swin_v2_block(folder, channels):
+    """Returns an imported block with two heads."""
     from timm.models.swin_transformer_v2 import SwinTransformerV2Block
 
     torch.manual_seed(0)
-    block = SwinTransformerV2Block(32, (8, 8), 2, window_size=4, shift_size=2).eval()
+    block = SwinTransformerV2Block(channels, (8, 8), 2, window_size=4, shift_size=2).eval()
     torch.nn.init.normal_(block.attn.logit_scale, 2)
     torch.nn.init.ones_(block.norm1.weight)
-    network = imported(from_torch(tmp_path, block, {"x": noise((2, 8, 8, 32))}))
+    return imported(from_torch(folder, block, {"x": noise((2, 8, 8, channels))}))
+
+
+def test_swin_v2s_cosine_attention_is_window_attention(tmp_path):
+    network = swin_v2_block(tmp_path, 32)
+    (op,) = [node.op for node in network.nodes if node.is_a("window_attention")]
+    assert op.cosine and len({*op.scale}) == 2 and op.shift_size == 2 and not misses(network)
+
+
+def test_with_other_heads_it_is_attention_that_reads_its_projection_in_place(tmp_path):
+    network = swin_v2_block(tmp_path, 24)
     node = the_attention(network)
     assert node.op.cosine and len(node.op.scale) == 2 and not misses(network)
     assert {slot: spec.shape[1:] for slot, spec in node.specs.items()} == {
-        "qkv": (16, 96),
+        "qkv": (16, 72),
         "mask": (1, 16, 16),
         "bias": (2, 16, 16),
     }
