@@ -24,6 +24,12 @@ def test_a_chain_needs_room_for_two():
     assert place(Lifetime(step, 1024, step, step + 1) for step in range(100))[1] == 2048
 
 
+def test_a_small_tensor_does_not_break_up_the_room_of_large_ones():
+    sizes = [4096, 1024, 1024, 4096, 4096]
+    lives = [Lifetime(step, size, step, step + 1) for step, size in enumerate(sizes)]
+    assert place([Lifetime("early", 1024, 0, 0), *lives])[1] == 8192
+
+
 def test_an_in_place_result_takes_its_operands_buffer_only_once_that_is_free():
     spec = Spec("float32", (4,))
     plain, in_place = (PluginSpec("", "", (), b"", (), [None, spec], [spec], aliases) for aliases in ([], [(0, 1)]))
