@@ -51,6 +51,8 @@ def sample_dim(network: Network) -> str | None:
 def piece_size(network: Network, dim: str, dims: Mapping[str, int]) -> int:
     """Returns how many samples the CPU takes at a time."""
     step = max(profile[dim].multiple_of for profile in network.domain.profiles)
+    if dims[dim] <= step:  # there is only one piece, and planning its memory is slow
+        return step
     return step * max(PIECE_BYTES // (CPU_OVERHEAD * activation_bytes(network, {**dims, dim: step})), 1)
 
 

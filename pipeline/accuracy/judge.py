@@ -45,7 +45,7 @@ class Judge:
         """Runs a form of the network, a few samples at a time if they are independent."""
         if not self.sample_dim:
             return dict(runner(**inputs))
-        size = piece_size(self.network, self.sample_dim, dims) if dims[self.sample_dim] > 1 else 1
+        size = piece_size(self.network, self.sample_dim, dims)
         pieces = [runner(**_rows(inputs, start, size)) for start in range(0, len(next(iter(inputs.values()))), size)]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 

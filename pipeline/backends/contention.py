@@ -8,7 +8,7 @@ from cuda.bindings import driver as cu
 from pipeline.runtime.gpu import DeviceBuffer, Event, Stream, ok
 
 PROBE_BYTES, FILLS, INTERVALS = 32 << 20, 12, 80
-"""The probe takes about 10 ms on an H100, which is several of the time slices that processes get."""
+"""The probe writes 30 GiB, so that it spans several of the time slices that processes get."""
 MAX_SLOWDOWN = 1.2
 
 

@@ -181,9 +181,11 @@ class RangeSearch:
     def _within_time(self, ranges: Ranges, network: Network) -> tuple[Ranges, Network]:
         """Takes small images if the float32 reference would be too slow on the usual ones, and the model allows."""
         sides = [name for name, span in ranges.items() if self.kinds[name] is Kind.SIDE and not is_fixed(span)]
+        if not sides:
+            return ranges, network
         flops = sum(node.op.flops(network.context(node)) for node in network.nodes)
         smallest = {name: span.min for name, span in ranges.items()}
-        if not (sides and names(flops) <= smallest.keys() and evaluate(flops, smallest) > MAX_SMALLEST_FLOPS):
+        if not (names(flops) <= smallest.keys() and evaluate(flops, smallest) > MAX_SMALLEST_FLOPS):
             return ranges, network
         smaller = ranges | {name: small_side(ranges[name].multiple_of) for name in sides}
         with contextlib.suppress(SizeFailures):

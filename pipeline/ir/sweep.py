@@ -24,7 +24,12 @@ def sweep_of(network: Network) -> list[dict[str, int]]:
     return [typical | {dim: size} for size in sorted(sizes)] if len(sizes) > 1 else []
 
 
-def tuning_shapes(network: Network) -> list[dict[str, int]]:
-    """Returns the dims of each profile's min, opt and max, and then those of the sweep."""
+def between_cases(network: Network) -> list[dict[str, int]]:
+    """Returns the dims of the sweep that are not a profile's min, opt or max."""
     named = [case.dims for case in network.domain.cases()]
-    return named + [dims for dims in sweep_of(network) if dims not in named]
+    return [dims for dims in sweep_of(network) if dims not in named]
+
+
+def tuning_shapes(network: Network) -> list[dict[str, int]]:
+    """Returns the dims of each profile's min, opt and max, and then the rest of the sweep."""
+    return [*(case.dims for case in network.domain.cases()), *between_cases(network)]

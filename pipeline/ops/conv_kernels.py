@@ -24,7 +24,7 @@ MAX_TMA_STRIDE, MAX_TMA_EXTENT = 8, 120
 
 @dataclass(frozen=True)
 class Convolution:
-    """A two-dimensional convolution as plugin_src/conv/dispatch.cuh runs it."""
+    """A two-dimensional convolution, with the kernels that can run it."""
 
     filter_shape: Shape
     strides: Sequence[int]
@@ -122,7 +122,7 @@ class Convolution:
         sizes = {"Taps": concrete(self.filter_shape[2:], {}), "Stride": self.strides, "Dilation": self.dilations}
         return {f"k{name}{axis}": size for name, pair in sizes.items() for axis, size in zip("YX", pair, strict=True)}
 
-    def _last(
+    def _writing_last(
         self, source: str, context: OpContext, x: str, packed: Packed, bias: str, **constants: int | str
     ) -> Kernel:
         """Returns a kernel that writes channels last, and takes an epilogue."""
@@ -136,7 +136,7 @@ class Convolution:
             with np.errstate(over="ignore"):
                 return arrays[weight].reshape(self.groups, -1).T.astype(numpy_dtype(context.dtype)).astype(np.float32)
 
-        return self._last(
+        return self._writing_last(
             "depthwise_conv", context, x, Packed("float32", taps), bias, kChannels=self.groups, **self._window()
         )
 
@@ -145,13 +145,13 @@ class Convolution:
         chunk = 32 if -outputs % 64 >= 32 else 64
         packed = Packed(context.dtype, lambda arrays: pack_stem_filter(arrays[weight], chunk))
         sizes = {"kChannels": depth, "kOutputs": chunk, "kReadsLast": reads_last, **self._window()}
-        return self._last("stem_conv", context, x, packed, bias, In=context.cpp, **sizes)
+        return self._writing_last("stem_conv", context, x, packed, bias, In=context.cpp, **sizes)
 
     def _hopper_kernel(self, context: OpContext, x: str, weight: str, bias: str) -> Kernel:
         def rows(arrays: Arrays) -> np.ndarray:
             return np.moveaxis(arrays[weight], 1, -1).reshape(len(arrays[weight]), -1)
 
-        kernel = self._last("hopper_conv", context, x, Packed(context.dtype, rows), bias)
+        kernel = self._writing_last("hopper_conv", context, x, Packed(context.dtype, rows), bias)
         window = {"taps": concrete(self.filter_shape[2:], {}), "strides": self.strides, "dilations": self.dilations}
         return replace(kernel, attrs={**kernel.attrs, **window}, libraries=("cutlass",))
 

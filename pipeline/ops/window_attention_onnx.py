@@ -18,6 +18,8 @@ from pipeline.ops.window_partition import WindowPartition
 
 MOVES = ("Reshape", "Transpose", "Slice", "Split", "Gather")
 MAX_BIAS = 1000
+MAX_WARP_CHANNELS = 448
+"""This bounds a window's warps times a head's channels, as kTensorCores in plugin_src/attention/sm80.cuh does."""
 
 
 @dataclass
@@ -76,7 +78,7 @@ def _is_cosine(scores: _Traced, q: _Traced, k: _Traced, shape: Shape, depth: Siz
         return False
     by_head = not scores.by_head or scores.by_head.shape in ((heads, 1, 1), (1, heads, 1, 1))
     whole_heads = all(part.normalizing[-1].x.shape[-1] == depth for part in (q, k))
-    return by_head and whole_heads and math.ceil(tokens / 16) * depth <= 448
+    return by_head and whole_heads and math.ceil(tokens / 16) * depth <= MAX_WARP_CHANNELS
 
 
 def _added(scores: _Traced, shape: Shape, dims: Mapping[str, int]) -> np.ndarray:

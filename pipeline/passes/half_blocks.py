@@ -11,6 +11,7 @@ import numpy as np
 
 from pipeline.ir import Arrays, Kernel, Match, Operand, Packed, Pattern, PatternMismatch, concrete, expect, rule
 from pipeline.ir.op import OpContext
+from pipeline.ir.rewriter import Rule
 from pipeline.ops import panels
 from pipeline.ops.layer_norm import LayerNorm
 from pipeline.ops.linear import BlockScaledLinear
@@ -93,9 +94,6 @@ def _piece(channels: int) -> int:
 
 
 def _mlp(graph: Fuser, match: Match) -> None:
-    if _adds_an_inner_result(match):
-        return
-    _check_half_block(graph, match)
     old = list(match)
     context = graph.context(match["first"])
     hidden, channels = concrete(context.operands["weight"].shape, {})
@@ -115,9 +113,6 @@ def _mlp(graph: Fuser, match: Match) -> None:
 
 
 def _attention_block(graph: Fuser, match: Match) -> None:
-    if _adds_an_inner_result(match):
-        return
-    _check_half_block(graph, match)
     old = list(match)
     expect(same_windows(part.op for part in old), "its ops do not cut the map into the same windows")
     context, inner, attention = graph.context(match["first"]), graph.context(match["attention"]), match["attention"].op
@@ -149,15 +144,21 @@ def _attention_block(graph: Fuser, match: Match) -> None:
     graph.fuse(replace(match["attention"], precision=context.precision), old, kernel)
 
 
-def _without_norm(rewrite: Callable[[Fuser, Match], None]) -> Callable[[Fuser, Match], None]:
-    """Restricts a rule to blocks that end in their norm. It passes over others, which the rules before it explain."""
+def _half_block(rewrite: Callable[[Fuser, Match], None], *patterns: Pattern) -> Rule:
+    """Returns a rule that checks what all half blocks need, and then calls `rewrite`.
 
-    def restricted(graph: Fuser, match: Match) -> None:
-        if graph.only_user(list(match)[-1].result, "layer_norm"):
-            with contextlib.suppress(PatternMismatch):
-                rewrite(graph, match)
+    A pattern with no norm applies only where a norm follows it. Its misses are not reported.
+    """
 
-    return restricted
+    def checked(graph: Fuser, match: Match) -> None:
+        has_norm = "norm" in match.nodes
+        if _adds_an_inner_result(match) or not (has_norm or graph.only_user(list(match)[-1].result, "layer_norm")):
+            return
+        with contextlib.nullcontext() if has_norm else contextlib.suppress(PatternMismatch):
+            _check_half_block(graph, match)
+            rewrite(graph, match)
+
+    return rule(*patterns)(checked)
 
 
 _MLP = {"gelu": "gelu first", "second": "linear gelu"}
@@ -168,12 +169,11 @@ _ATTENTION = {
     "merge": "reverse_roll second",
 }
 HALF_BLOCKS = (
-    rule(Pattern(norm="layer_norm x", partition="window_partition norm", **_ATTENTION, add="add merge residual"))(
-        _attention_block
+    _half_block(
+        _attention_block,
+        Pattern(norm="layer_norm x", partition="window_partition norm", **_ATTENTION, add="add merge residual"),
     ),
-    rule(Pattern(norm="layer_norm x", first="linear norm", **_MLP, add="add second residual"))(_mlp),
-    rule(Pattern(partition="window_partition x", **_ATTENTION))(_without_norm(_attention_block)),
-    rule(Pattern(first="linear x", **_MLP, add="add second residual"), Pattern(first="linear x", **_MLP))(
-        _without_norm(_mlp)
-    ),
+    _half_block(_mlp, Pattern(norm="layer_norm x", first="linear norm", **_MLP, add="add second residual")),
+    _half_block(_attention_block, Pattern(partition="window_partition x", **_ATTENTION)),
+    _half_block(_mlp, Pattern(first="linear x", **_MLP, add="add second residual"), Pattern(first="linear x", **_MLP)),
 )

@@ -13,7 +13,7 @@ from pipeline.bundle.bundle import Bundle
 from pipeline.bundle.report import ErrorTrace, Latency, Mode, OpTime, Profile
 from pipeline.config.schema import EIGHT_BIT
 from pipeline.ir import Network, concrete, evaluate
-from pipeline.ir.sweep import sweep_of
+from pipeline.ir.sweep import between_cases, sweep_of
 from pipeline.passes.precision import raisable, with_precisions
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import Gpu
@@ -70,7 +70,7 @@ def profile_bundle(compiled: Compiled, bundle: Bundle) -> Profile:
         """Repeats the drawn inputs, as reading photos would take far longer than timing."""
         return {name: np.resize(drawn[name], concrete(spec.shape, dims)) for name, spec in network.inputs.items()}
 
-    between = [dims for dims in sweep if all(dims != case.dims for case in cases)]
+    between = between_cases(network)
     with progress("profiling", len(cases) + len(between)) as advance:
         points = [measure(case.dims, drawn if case.dims == typical else samples.draw(case.dims)) for case in cases]
         points += [measure(dims, tiled(dims)) for dims in between]
