@@ -30,9 +30,9 @@ class Cuda(Backend):
         write_json(bundle.path / PLAN_FILE, dump(plan))
 
     def tune(self, bundle: Bundle, cases: Iterable[tuple[Mapping[str, int], Arrays]]) -> None:
-        from pipeline.backends.tuning import tune
+        from pipeline.backends.tuning import tune, tuned_ranges
         from pipeline.runtime.engine import Engine
 
         engine = Engine(bundle)
         tuned = [Tuned(engine.gpu.name, dims, tune(engine, inputs)) for dims, inputs in cases]
-        write_json(bundle.path / PLAN_FILE, dump(replace(bundle.plan, tuned=tuned)))
+        write_json(bundle.path / PLAN_FILE, dump(replace(bundle.plan, tuned=[*tuned, *tuned_ranges(tuned)])))

@@ -113,7 +113,9 @@ def write_network(network: Network, libraries: Mapping[Unit, Path], folder: Path
             node.kernel.alias_indices,
         )
         inputs = [operand[0] for operand in operands if operand]
-        steps.append(Step(plugin, [*inputs, *node.result_names]))
+        steps.append(
+            Step(plugin, [*inputs, *node.result_names], bool(node.kernel.aliases and node.op.reshapes) or None)
+        )
 
         g, values = exporter.g, [exporter.values[name] for name in inputs]
         description, hidden = layers.describe(plugin)

@@ -1,8 +1,9 @@
 """Chooses each plugin's tactic by timing it on the GPU, at the shapes of `tuning_shapes`.
 
 A tactic that wins alone is then tried in the whole network, where launches overlap and the caches hold other data. The
-choices are cached by GPU, library and shape. At any other shape, the kernel chooses for itself. It also does
-so if the GPU is busy with other work, and then nothing is cached.
+choices are cached by GPU, library and shape. A tactic that wins at two neighbouring shapes also serves those
+between them. At any other shape, the kernel chooses for itself. It also does so if the GPU is busy with other
+work, and then nothing is cached.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import numpy as np
 from pipeline.backends.contention import is_busy
 from pipeline.base.files import cache_dir, digest, write_json
 from pipeline.base.logging import note
+from pipeline.bundle.plan import Tuned
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu import DeviceBuffer, Stream
 from pipeline.runtime.launcher import Launches
@@ -64,6 +66,18 @@ def tune(engine: Engine, inputs: Mapping[str, np.ndarray]) -> dict[str, str]:
     with engine.prepared(inputs) as (program, pointers, scratch, stream):
         assert isinstance(program, Launches)
         return tune_launches(program, pointers, scratch, stream)
+
+
+def tuned_ranges(tuned: Sequence[Tuned]) -> list[Tuned]:
+    """Returns an entry for the range between each two neighbouring shapes, with the tactics that won at both."""
+    ranges = []
+    for low, high in itertools.permutations(tuned, 2):
+        agreed = {op: tactic for op, tactic in low.tactics.items() if high.tactics.get(op) == tactic}
+        between = Tuned(low.gpu, low.dims, agreed, high.dims)
+        inside = {tuple(sorted(entry.dims.items())) for entry in tuned if between.covers(entry.dims)}
+        if agreed and len(inside) == 2:
+            ranges.append(between)
+    return ranges
 
 
 def tune_launches(program: Launches, pointers: Mapping[str, int], scratch: int, stream: Stream) -> dict[str, str]:

@@ -29,6 +29,8 @@ class Step:
     plugin: PluginSpec
     tensors: Sequence[str]
     """The names of the inputs that are present, then of the outputs."""
+    view: bool | None = None
+    """It is true if the result aliases the operand and leaves it as it is, as a reshape does."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,16 @@ class Weight:
 
 @dataclass(frozen=True)
 class Tuned:
-    """The tactics, by op name, that beat the default on one model of GPU at one set of dims."""
+    """The tactics, by op name, that beat the default on one model of GPU at one set of dims, or at a range of them."""
 
     gpu: str
     dims: Mapping[str, int]
     tactics: Mapping[str, str]
+    up_to: Mapping[str, int] | None = None
+    """The largest dims of the range, whose smallest are `dims`."""
+
+    def covers(self, dims: Mapping[str, int]) -> bool:
+        return all(size <= dims[name] <= (self.up_to or self.dims)[name] for name, size in self.dims.items())
 
 
 @dataclass(frozen=True)
@@ -53,4 +60,5 @@ class Plan:
     steps: Sequence[Step]
     weights: Sequence[Weight]
     tuned: Sequence[Tuned] = ()
+    """The first entry that covers a call's dims applies."""
     format_version: int = FORMAT_VERSION

@@ -62,6 +62,7 @@ def _typed(stored: Any, *kinds: type) -> Any:
 
 _LEAVES: dict[Any, Callable[[Any], Any]] = {
     Any: lambda stored: stored,
+    bool: lambda stored: _typed(stored, bool),
     int: lambda stored: _typed(stored, int),
     str: lambda stored: _typed(stored, str),
     float: lambda stored: _expect(stored, math.isfinite(_typed(stored, float, int))),

@@ -21,23 +21,31 @@ from pipeline.runtime.plugins import Call, Plugin
 def share_buffers(
     steps: Sequence[Step], outputs: Collection[str]
 ) -> tuple[dict[str, tuple[Spec, int, int]], dict[str, str]]:
-    """Returns the buffers, each with its first and last step, and the buffer of each tensor between the steps.
+    """Returns the buffers, each with its first and last step, and the home of each tensor between the steps.
 
-    A result that is computed in place takes its operand's buffer, unless that is still needed.
+    A home is a buffer, or the name of an input, an output or a weight. A view shares the home of its operand. So does a
+    result that is computed in place, if that is a buffer which nothing else needs. If either is an output, the buffer
+    becomes that output.
     """
     last_use = {name: index for index, step in enumerate(steps) for name in step.tensors}
     buffers: dict[str, tuple[Spec, int, int]] = {}
     homes: dict[str, str] = {}
     for index, step in enumerate(steps):
-        plugin, tensors = step.plugin, step.tensors
-        sources = {output: tensors[sum(map(bool, plugin.inputs[:operand]))] for output, operand in plugin.aliases}
-        for number, (name, spec) in enumerate(zip(tensors[-len(plugin.outputs) :], plugin.outputs, strict=True)):
+        plugin, places = step.plugin, [homes.get(name, name) for name in step.tensors]
+        sources = {output: places[sum(map(bool, plugin.inputs[:operand]))] for output, operand in plugin.aliases}
+        for number, (name, spec) in enumerate(zip(step.tensors[-len(plugin.outputs) :], plugin.outputs, strict=True)):
+            home = sources.get(number, name)
+            free = home in buffers and buffers[home][2] == index and places.count(home) == 1
+            home = home if step.view or free else name
             if name in outputs:
+                if buffers.pop(home, None):
+                    homes |= {tensor: name for tensor, place in homes.items() if place == home}
                 continue
-            source = sources.get(number, "")
-            free = source in homes and last_use[source] == index and tensors.count(source) == 1
-            home = homes[name] = homes[source] if free else name
-            buffers[home] = (spec, buffers[home][1] if free else index, last_use[name])
+            homes[name] = home
+            if home == name:
+                buffers[name] = (spec, index, last_use[name])
+            elif home in buffers:
+                buffers[home] = (spec, buffers[home][1], max(buffers[home][2], last_use[name]))
     return buffers, homes
 
 
@@ -62,7 +70,7 @@ class Launcher:
             raise MachineError(f"the bundle's plugins are {mismatch(manifest, gpu)}. {advice}")
 
     def program(self, dims: Mapping[str, int], profile: int, stream: Stream) -> "Launches":
-        return Launches(self, dims, next((entry.tactics for entry in self.tuned if entry.dims == dims), {}))
+        return Launches(self, dims, next((entry.tactics for entry in self.tuned if entry.covers(dims)), {}))
 
 
 class Launches:
@@ -78,12 +86,12 @@ class Launches:
             Lifetime(name, spec.nbytes(dims), first, last) for name, (spec, first, last) in launcher.buffers.items()
         ]
         self.offsets, self.scratch_bytes = place(lifetimes)
-        self.offsets |= {name: self.offsets[home] for name, home in launcher.homes.items()}
 
     def addresses(self, pointers: Mapping[str, int], scratch: int) -> dict[Hashable, int]:
         """Returns the address of each tensor by name, and of each step's workspace by index."""
         placed = {key: scratch + offset for key, offset in self.offsets.items()}
-        return dict([*placed.items(), *self.launcher.weights.items(), *pointers.items()])
+        placed.update([*self.launcher.weights.items(), *pointers.items()])
+        return placed | {name: placed[home] for name, home in self.launcher.homes.items() if name not in pointers}
 
     def enqueue(
         self, pointers: Mapping[str, int], scratch: int, stream: Stream, after: Callable[[int], object] | None = None

@@ -9,7 +9,7 @@ words with a space after each, and a text states its length, so it can hold any 
     profile = list(name size min max multiple_of) axes axes axes
     buffer  = spec list(buffer_index)
     step    = name library attrs list(offset size) num_inputs list(spec) list(slot) list(buffer_index)
-    tuned   = gpu axes list(text)
+    tuned   = gpu axes axes list(text)
     spec    = 0 | 1 dtype format list(size)
     size    = 0 integer | 1 variable | operation size size
     axes    = list(integer)
@@ -37,7 +37,7 @@ from pipeline.runtime.launcher import share_buffers
 from pipeline.runtime.memory import Lifetime, place
 from pipeline.runtime.plugins import DEFAULT_TACTIC
 
-MAGIC = b"trt-pipeline-plan-1"
+MAGIC = b"trt-pipeline-plan-2"
 # As `Size::Kind` in plugin_src/tensorrt/description.h numbers them.
 _NUMBER, _VARIABLE = 0, 1
 _OPERATIONS = {"+": 3, "*": 4, "//": 5, "min": 6, "max": 7}
@@ -172,6 +172,7 @@ def encode_plan(manifest: Manifest, plan: Plan, checksums: Mapping[str, int]) ->
                 (
                     entry.gpu,
                     formulas.axes(entry.dims),
+                    formulas.axes(entry.up_to or entry.dims),
                     [entry.tactics.get(step.plugin.name, DEFAULT_TACTIC) for step in plan.steps],
                 )
                 for entry in plan.tuned

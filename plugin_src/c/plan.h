@@ -10,7 +10,7 @@
 namespace pipeline::exported {
 
 constexpr const char *kPlanFile = "plan.bin", *kWeightsFile = "weights.bin", *kPluginsFolder = "plugins";
-constexpr const char* kMagic = "trt-pipeline-plan-1";
+constexpr const char* kMagic = "trt-pipeline-plan-2";
 
 // The same function as zlib's. It takes eight bytes at a time, as it runs over all the weights.
 inline uint32_t crc32(std::string_view data) {
@@ -96,7 +96,7 @@ struct Step {
 
 struct Tuned {
   std::string gpu;
-  Variables axes;
+  Variables least, most;             // of the inputs' axes
   std::vector<std::string> tactics;  // one for each step
 };
 
@@ -133,7 +133,7 @@ class Plan {
       return Step{in.text(),    in.text(),   in.text(), in.list(patch), in.number(), in.list([&] { return in.spec(); }),
                   in.numbers(), in.numbers()};
     });
-    tuned = in.list([&] { return Tuned{in.text(), in.numbers(), in.list([&] { return in.text(); })}; });
+    tuned = in.list([&] { return Tuned{in.text(), in.numbers(), in.numbers(), in.list([&] { return in.text(); })}; });
   }
 
  private:

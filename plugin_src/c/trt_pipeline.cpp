@@ -283,7 +283,12 @@ struct Context : trtp_context {
  private:
   void use_tuned_tactics() {
     const Plan& plan = engine.plan;
-    const auto applies = [&](const Tuned& entry) { return entry.gpu == engine.gpu && entry.axes == axes; };
+    const auto applies = [&](const Tuned& entry) {
+      const auto at_most = [](const Variables& low, const Variables& high) {
+        return std::equal(low.begin(), low.end(), high.begin(), high.end(), std::less_equal<>());
+      };
+      return entry.gpu == engine.gpu && at_most(entry.least, axes) && at_most(axes, entry.most);
+    };
     const auto tuned = std::find_if(plan.tuned.begin(), plan.tuned.end(), applies);
     if (tuned == plan.tuned.end()) return;
     for (size_t index = 0; index < launches.size(); ++index) {

@@ -269,7 +269,7 @@ def test_running_out_of_memory_is_a_clear_error_and_the_engine_goes_on(tmp_path)
 
 def test_tactics_are_timed_at_min_opt_and_max_and_at_doublings_of_the_batch(built):
     tuned = built[0].plan.tuned
-    assert [entry.dims["batch"] for entry in tuned] == [1, 3, 9, 2, 4, 8]
+    assert [entry.dims["batch"] for entry in tuned if not entry.up_to] == [1, 3, 9, 2, 4, 8]
     assert {name for entry in tuned for name in entry.tactics} <= {op.name for op in built[0].manifest.ops}
 
 

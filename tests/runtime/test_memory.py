@@ -41,4 +41,34 @@ def test_an_in_place_result_takes_its_operands_buffer_only_once_that_is_free():
         Step(in_place, ["d", "y"]),
     ]
     buffers, homes = share_buffers(steps, ["y"])
-    assert homes == {"a": "a", "b": "a", "c": "c", "d": "d"} and buffers["a"] == (spec, 0, 3)
+    assert homes == {"a": "a", "b": "a", "c": "c", "d": "y"} and buffers == {"a": (spec, 0, 3), "c": (spec, 2, 2)}
+
+
+def steps_of(choices):
+    """Each step adds 1 to an earlier tensor, in a new one or in place, or is a view of it."""
+    spec, steps = Spec("float32", (1,)), []
+    for index, (kind, back) in enumerate(choices):
+        plugin = PluginSpec("", "", (), b"", (), [spec], [spec], [] if kind == "new" else [(0, 0)])
+        steps.append(Step(plugin, [str(max(index - back, 0)), str(index + 1)], kind == "view" or None))
+    return steps
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.tuples(st.sampled_from(["new", "in place", "view"]), st.integers(0, 2)), min_size=1, max_size=9),
+    st.sets(st.sampled_from("123456789")),
+)
+def test_sharing_changes_no_input_or_output(choices, wanted):
+    steps, expected, memory = steps_of(choices), {"0": 0}, {"0": 0}
+    buffers, homes = share_buffers(steps, wanted)
+    offsets, _ = place(Lifetime(name, 4, first, last) for name, (_, first, last) in buffers.items())
+    where = {name: offsets.get(home, home) for name, home in homes.items()}
+    for index, step in enumerate(steps):
+        (source, result), added = step.tensors, 0 if step.view else 2**index
+        expected[result] = expected[source] + added
+        memory[where.get(result, result)] = memory[where.get(source, source)] + added
+    assert all(memory[name] == expected[name] for name in {"0", *wanted} & expected.keys())
+
+
+def test_views_of_an_input_and_into_an_output_need_no_buffer():
+    assert share_buffers(steps_of([("view", 0), ("new", 0), ("view", 0)]), ["3"]) == ({}, {"1": "0", "2": "3"})

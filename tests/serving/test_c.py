@@ -93,7 +93,8 @@ def random_plan(seed):
     def tactics():
         return {s.plugin.name: rng.choice("12" if "numbered" in s.plugin.library else "ab") for s in steps[1:]}
 
-    return Plan(steps, weights, [Tuned(gpu, dims, tactics()) for gpu in ("Another GPU", GPU) for dims in DIMS[::2]])
+    tuned = [Tuned(gpu, dims, tactics()) for gpu in ("Another GPU", GPU) for dims in DIMS[::2]]
+    return Plan(steps, weights, [*tuned, Tuned(GPU, {"n": 4, "m": 1}, tactics(), {"n": 9, "m": 7})])
 
 
 @pytest.fixture(scope="module")
