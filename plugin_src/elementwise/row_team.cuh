@@ -8,7 +8,7 @@
 
 #include <cstring>
 
-#include "common/device.cuh"
+#include "elementwise/team_place.cuh"
 
 namespace pipeline {
 
@@ -36,7 +36,8 @@ struct alignas(16) Partial {
 
 struct RowPlan {
   Index rows;
-  int across, sharers, parts;
+  int across, sharers;
+  Div32 parts;
   int phase;          // with several parts, the reduction that this launch computes
   bool writes;        // whether this launch writes the result
   Partial* partials;  // [reduction, row, part]
@@ -49,23 +50,36 @@ struct RowTeam {
   int part, share;
 
   __device__ RowTeam(const RowPlan& plan, Partial* shared) : plan(plan), shared(shared) {
-    const int size = plan.across * plan.sharers;
-    const Index group = Index(blockIdx.x / plan.parts) * (kRowThreads / size) + threadIdx.x / size;
-    row = group * plan.across + threadIdx.x % plan.across;
-    part = blockIdx.x % plan.parts, share = threadIdx.x % size / plan.across;
+    const TeamPlace<kRowThreads> place(plan.across, plan.sharers);
+    const auto [group, own_part] = plan.parts.divide(blockIdx.x);
+    row = Index(group) * place.lines + place.line, part = own_part, share = place.share;
   }
 
-  // Calls `body` with the first index of each of this thread's vectors of N elements, kTogether calls at a time.
-  template <int N, int kTogether, class Body>
-  __device__ void for_each(Index length, Body body) const {
-    const Index step = Index(plan.parts) * plan.sharers * N;
-#pragma unroll kTogether
-    for (Index first = Index(part * plan.sharers + share) * N; first < length; first += step) body(first);
-  }
+  // A thread takes every `stride`th vector of a row, from `start` on.
+  __device__ Index start() const { return part * plan.sharers + share; }
+  __device__ Index stride() const { return plan.parts.value * plan.sharers; }
 
+  // Calls `body` with the first index of each of this thread's vectors of N elements.
   template <int N, class Body>
   __device__ void write(Index length, Body body) const {
-    if (plan.writes && row < plan.rows) for_each<N, 1>(length, body);
+    if (!plan.writes || row >= plan.rows) return;
+#pragma unroll 1
+    for (Index first = start() * N; first < length; first += stride() * N) body(first);
+  }
+
+  // Adds kCount vectors of terms to `all`. No branch lies between their loads, so these are all in flight together.
+  // Unless kWhole, the later ones may be past the end of the row.
+  template <class Reducer, int N, int kCount, bool kWhole, class Value, class Terms>
+  __device__ void add_terms(Value& all, Index& first, Index length, Terms terms) const {
+    const Index step = stride() * N;
+    Vec<Value, N> values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = terms(kWhole || first + i * step < length ? first + i * step : first);
+#pragma unroll
+    for (int i = 0; i < kCount * N; ++i) {
+      if (kWhole || first + i / N * step < length) all = Reducer::combine(all, values[i / N][i % N]);
+    }
+    first += kCount * step;
   }
 
   // Returns the reduction over the row to every thread of the team. `terms` returns N terms at a time.
@@ -73,17 +87,19 @@ struct RowTeam {
   __device__ typename Reducer::Value reduce(int number, Index length, Terms terms) const {
     using Value = typename Reducer::Value;
     Value all = Reducer::identity();
-    const bool cut = plan.parts > 1, real = row < plan.rows;
+    const int parts = plan.parts.value;
+    const bool cut = parts > 1, real = row < plan.rows;
     if (cut && number > plan.phase) return all;
-    Partial* partials = plan.partials + (cut ? (number * plan.rows + row) * plan.parts : 0);
+    Partial* partials = plan.partials + (cut ? (number * plan.rows + row) * parts : 0);
     if (real && cut && number < plan.phase) {
-      for (int i = share; i < plan.parts; i += plan.sharers) all = Reducer::combine(all, partials[i].as<Value>());
+      for (int i = share; i < parts; i += plan.sharers) all = Reducer::combine(all, partials[i].as<Value>());
     } else if (real) {
-      for_each<N, N == 1 ? 8 : 2>(length, [&](Index first) {
-        const Vec<Value, N> values = terms(first);
-#pragma unroll
-        for (int lane = 0; lane < N; ++lane) all = Reducer::combine(all, values[lane]);
-      });
+      constexpr int kMany = N == 1 ? 12 : 4, kFew = N == 1 ? 4 : 2;
+      Index first = start() * N;
+#pragma unroll 1
+      while (first + (kMany - 1) * stride() * N < length) add_terms<Reducer, N, kMany, true>(all, first, length, terms);
+#pragma unroll 1
+      while (first < length) add_terms<Reducer, N, kFew, false>(all, first, length, terms);
     }
     all = exchange<Reducer>(all);
     if (real && cut && number == plan.phase && share == 0) partials[part] = Partial::of(all);
@@ -105,7 +121,7 @@ struct RowTeam {
     __syncthreads();
     shared[threadIdx.x] = Partial::of(value);
     __syncthreads();
-    const Partial* first = shared + threadIdx.x / size * size + threadIdx.x % 32;
+    const Partial* first = shared + (threadIdx.x & -size) + threadIdx.x % 32;
     value = first->as<Value>();
     for (int i = 32; i < size; i += 32) value = Reducer::combine(value, first[i].as<Value>());
     return value;

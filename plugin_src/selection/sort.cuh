@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kLargestSortTile / 2)
     for (int step = run / 2; step > 0; step /= 2) {
       const int low = base + 2 * lane - (lane & (step - 1));
       if (needed) order(low, low + step);
-      __syncthreads();
+      step > 1 && step <= 32 ? __syncwarp() : __syncthreads();  // short steps stay within a warp's 64 entries
     }
   }
 

@@ -25,7 +25,16 @@ def test_any_axis_and_direction(form, precision, axis, exclusive, reverse):
 @forms
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((1,), 0), ((700, 3), 1), ((3, 2048), 1), ((2, 2049), 1), ((100_003,), 0), ((2, 4200, 33), 1), ((3000, 3), 0)],
+    [
+        ((1,), 0),
+        ((700, 3), 1),
+        ((3, 2048), 1),
+        ((2, 2049), 1),
+        ((100_003,), 0),
+        ((2, 4200, 33), 1),
+        ((3000, 3), 0),
+        ((2, 1_050_001), 1),
+    ],
 )
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_integers_are_exact_on_short_and_long_lines(form, dtype, shape, axis):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 MANY = 16
 """A loop whose length is known only in the kernel is taken to run this often."""
+MAX_UNROLLED = 25
+"""Nested loops are unrolled while they have at most this many terms in all, so that their loads can be vectors."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Tracer(Indexer):
         """How often each op computes a value in one launch. One that only passes values on counts as 0."""
         self.reductions = 0
         self.has_serial_loops = False
+        """Whether a thread combines a window of single elements."""
+        self._unrolled = 1
 
     def number(self, value: float | Size) -> str:
         """Returns a parameter that holds a float, or an integer or a size as int64."""
@@ -124,6 +129,7 @@ class Tracer(Indexer):
             inside = f"{self.text(offset)} < {self.size(volume(tensor.shape))}"
             return self.let(f"{inside} ? {type}({pointer}[{self.text(offset)}]) : 0", type)
         if not (vector := self.across_lanes(offset)):
+            self.has_serial_loops |= self._unrolled > 1
             return self.let(f"{type}({pointer}[{self.text(offset)}])", type)
         first, lane, sizes = vector
         name = self.let(f"load<N>({pointer} + {self.text(first)})")
@@ -132,6 +138,11 @@ class Tracer(Indexer):
 
     def loop(self, reducer: str, count: int | str, term: Callable[[Index], str]) -> str:
         """Combines `term(0)` to `term(count - 1)` in one thread, as for a window. `count` may be an expression."""
+        if isinstance(count, int) and 0 < count * self._unrolled <= MAX_UNROLLED:
+            self._unrolled *= count
+            terms = [self.let(term(Index() + step), f"{reducer}::Value") for step in range(count)]
+            self._unrolled //= count
+            return self.let(functools.reduce(f"{reducer}::combine({{}}, {{}})".format, terms))
         self.has_serial_loops = True
         with self.program.loop(count if isinstance(count, int) else MANY) as (name, block):
             body = block.render(f"return {term(Index.variable(name))};")

@@ -5,13 +5,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pipeline.ir import Builder, Domain, Node, Shape, Tensor, literal, supported, volume
+from pipeline.ir import Builder, Domain, Node, Shape, Size, Tensor, literal, supported, volume
 from pipeline.ir.formulas import Position, Rows, Tracer, value_type
 from pipeline.ir.op import axis_of
 from pipeline.ops.onnx.base import OnnxOp, Steps, listed, listed_axes, onnx_node
 
 Term: TypeAlias = Callable[[Position], str]
 """A term gives the C++ for the value at a position."""
+
+
+def is_long(length: Size) -> bool:
+    """Tells whether rows are so long that a generated kernel, which can cut one among many blocks, is the faster."""
+    return isinstance(length, int) and length > 16_384
 
 
 def total(f: Tracer, rows: Rows, at: Position, term: Term, reducer: str = "Sum<float>") -> str:

@@ -60,12 +60,16 @@ class _Scatters(OnnxOp):
         return False
 
     def kernel(self, context: OpContext) -> Kernel:
+        indices, result, axis = context.operands["x1"], context.results[0], self.kernel_axis(context)
+        constants = {
+            "T": DTYPES[result.dtype].cpp,
+            "Position": DTYPES[indices.dtype].cpp,
+            "kReduction": REDUCTIONS.index(self.reduction),
+            "kRank": indices.shape[-1] if axis < 0 else result.rank,
+            "kAxis": axis,
+        }
         return Kernel(
-            "scatter",
-            {"T": DTYPES[context.results[0].dtype].cpp, "kReduction": REDUCTIONS.index(self.reduction)},
-            {"axis": self.kernel_axis(context)},
-            {"data": "x0", "indices": "x1", "updates": "x2"},
-            aliases={"out": "data"},
+            "scatter", constants, {}, {"data": "x0", "indices": "x1", "updates": "x2"}, aliases={"out": "data"}
         )
 
 

@@ -45,19 +45,25 @@ struct ResultAxis {
   uint32_t crop, cells;
 };
 
-// Reads [N, O, phase y, phase x, cell y, cell x], and writes [N, O, height, width].
+// Reads [N, O, phase y, phase x, cell y, cell x], and writes [N, O, height, width]. A thread writes kWidth of a row.
+template <int kWidth>
 __global__ void interleave(const T* phases, const T* bias, T* out, int64_t count, ResultAxis y, ResultAxis x,
                            Div64 channels, Div64 area, Div32 width) {
-  const int64_t i = blockIdx.x * int64_t(blockDim.x) + threadIdx.x;
+  const int64_t i = (blockIdx.x * int64_t(blockDim.x) + threadIdx.x) * kWidth;
   wait_for_inputs();
   if (i >= count) return;
   const auto [plane, position] = area.divide(i);
   const auto [row, column] = width.divide(position);
   const auto [cell_y, phase_y] = y.phases.divide(row + y.crop);
-  const auto [cell_x, phase_x] = x.phases.divide(column + x.crop);
-  const int64_t phase = (plane * y.phases.value + phase_y) * x.phases.value + phase_x;
-  const float value = phases[(phase * y.cells + cell_y) * x.cells + cell_x];
-  out[i] = T(value + (bias ? float(bias[channels.divide(plane).remainder]) : 0.f));
+  const T* line = phases + ((plane * y.phases.value + phase_y) * x.phases.value * y.cells + cell_y) * x.cells;
+  const float shift = bias ? float(bias[channels.divide(plane).remainder]) : 0.f;
+  Vec<float, kWidth> values;
+#pragma unroll
+  for (int e = 0; e < kWidth; ++e) {
+    const auto [cell_x, phase_x] = x.phases.divide(column + e + x.crop);
+    values[e] = float(line[uint64_t(phase_x) * (y.cells * x.cells) + cell_x]) + shift;
+  }
+  store_global(out + i, convert<T>(values));
 }
 
 struct Plan {
@@ -95,8 +101,11 @@ void launch(const Call& call) {
   }
   convolve(call, Geometry{nullptr, nullptr, nullptr, plan.phases}, plan.cells,
            kTensorCores ? call.filter.data : plan.filter, plan.channels_last);
-  enqueue(interleave, {ceil_div(out.count(), 256), 256}, call.stream, plan.phases, call.bias.as<T>(), call.out.as<T>(),
-          out.count(), ResultAxis{a.phases[0], uint32_t(a.crop_y), uint32_t(plan.cells.height)},
-          ResultAxis{a.phases[1], uint32_t(a.crop_x), uint32_t(plan.cells.width)}, Div64(out.channels),
-          Div64(out.area()), Div32(out.width));
+  with_width<16 / sizeof(T)>(aligned(16, call.out.data, out.width * sizeof(T)), [&](auto width) {
+    enqueue(interleave<width.value>, {ceil_div(out.count(), 256 * width.value), 256}, call.stream, plan.phases,
+            call.bias.as<T>(), call.out.as<T>(), out.count(),
+            ResultAxis{a.phases[0], uint32_t(a.crop_y), uint32_t(plan.cells.height)},
+            ResultAxis{a.phases[1], uint32_t(a.crop_x), uint32_t(plan.cells.width)}, Div64(out.channels),
+            Div64(out.area()), Div32(out.width));
+  });
 }

@@ -24,8 +24,11 @@ struct alignas(16) Box {
   __device__ bool overlaps(const Box& other, float iou_threshold) const {
     const Box common{fmaxf(left, other.left), fmaxf(top, other.top), fminf(right, other.right),
                      fminf(bottom, other.bottom)};
-    if (common.right <= common.left || common.bottom <= common.top) return false;
-    return common.area() / (area() + other.area() - common.area()) > iou_threshold;
+    const float both = common.area(), either = area() + other.area() - both;
+    // Few pairs come near the threshold, so this one branch spares most warps the division.
+    const bool near =
+        (common.right > common.left) & (common.bottom > common.top) & (both >= 0.999f * iou_threshold * either);
+    return near && both / either > iou_threshold;
   }
 };
 
@@ -86,7 +89,7 @@ __global__ void __launch_bounds__(kSuppressThreads)
     if (indices[mine] != kBelowThreshold) {
       bool overlapped = false;
 #pragma unroll 4
-      for (int64_t other = slice; other < kept; other += kSlices) {
+      for (int other = slice; other < int(kept); other += kSlices) {
         overlapped |= box.overlaps(kept_boxes[other], threshold);
       }
       if (overlapped) atomicOr(&suppressed[mine], 1u);

@@ -22,8 +22,10 @@ void launch(const Call& call) {
   const Attrs& a = call.attrs;
   with_width<kWidth>(formula.vectorizes(), [&](auto width) {
     constexpr int N = decltype(width)::value;
-    // A thread takes up to four elements or two vectors of a short row.
-    const Team team(a.neighbours, N > 1 ? 2 * a.length / N : a.length, kRowThreads);
+    // A thread takes up to four elements or two vectors of a row, and more if the GPU stays full.
+    const int64_t length = N > 1 ? 2 * a.length / N : a.length;
+    const bool plenty = a.rows * length > 16 * kMostBlocks * kRowThreads;
+    const Team team(a.neighbours, plenty ? length / (length > 16 ? 4 : 2) : length, kRowThreads);
     const int64_t blocks = ceil_div(a.rows, kRowThreads / team.sharers), elements = a.length * team.across;
     const bool cut = blocks > 0 && blocks < kFewBlocks && elements >= 4 * kLeastPart;
     const int parts = cut ? std::min(kMostBlocks / blocks, elements / kLeastPart) : 1;
@@ -31,7 +33,7 @@ void launch(const Call& call) {
       const RowPlan plan{Index(a.rows),
                          team.across,
                          team.sharers,
-                         parts,
+                         Div32(parts),
                          phase,
                          phase == kReductions,
                          static_cast<Partial*>(call.workspace)};

@@ -6,42 +6,37 @@
 #include "common/device.cuh"
 
 enum Reduction { kNone, kAdd, kMul, kMax, kMin };
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kTogether = 4;
 using Wide = std::conditional_t<std::is_integral_v<T>, std::conditional_t<sizeof(T) == 8, int64_t, int32_t>, float>;
 using Bits = std::conditional_t<sizeof(Wide) == 8, unsigned long long, unsigned>;
 constexpr bool kWidened = !std::is_same_v<T, Wide>;
 
-// Finds the slice that each update names.
+// Finds the slice that each update names. kRank axes of the data are indexed, and kAxis is that of ScatterElements, or
+// -1 for ScatterND.
 struct Targets {
-  const void* indices;
-  bool wide_indices;
-  int rank;  // how many axes of the data are indexed
-  int axis;  // the axis of ScatterElements, or -1 for ScatterND
+  const Position* indices;
   int64_t lengths[kMaxRank];
   Div64 extents[kMaxRank];  // the shape of ScatterElements' indices
 
-  __device__ int64_t index_at(int64_t offset) const {
-    return wide_indices ? static_cast<const int64_t*>(indices)[offset] : static_cast<const int32_t*>(indices)[offset];
-  }
   // Returns -1 if the update is outside the data.
   __device__ int64_t slice_of(int64_t update) const {
     int64_t slice = 0, stride = 1, rest = update;
+    bool inside = true;
 #pragma unroll
-    for (int i = kMaxRank - 1; i >= 0; --i) {
-      if (i >= rank) continue;
+    for (int i = kRank - 1; i >= 0; --i) {
       int64_t index;
-      if (axis < 0) {
-        index = index_at(update * rank + i);
+      if constexpr (kAxis < 0) {
+        index = indices[update * kRank + i];
       } else {
         const auto parts = extents[i].divide(rest);
-        index = i == axis ? index_at(update) : int64_t(parts.remainder);
+        index = i == kAxis ? int64_t(indices[update]) : i == 0 ? rest : int64_t(parts.remainder);
         rest = parts.quotient;
       }
       if (index < 0) index += lengths[i];
-      if (index < 0 || index >= lengths[i]) return -1;
-      slice += index * stride, stride *= lengths[i];
+      inside &= uint64_t(index) < uint64_t(lengths[i]);
+      slice += uint64_t(index) * stride, stride *= lengths[i];
     }
-    return slice;
+    return inside ? slice : -1;
   }
 };
 
@@ -91,20 +86,30 @@ __device__ void reduce_into(Value* target, Value value) {
   }
 }
 
-template <class Out>
+// A thread loads for kTogether elements before it stores any.
+template <class In, class Out>
 __global__ void __launch_bounds__(kThreads)
-    scatter(Targets targets, const T* values, Out* out, const uint32_t* owners, int64_t count, Div64 slice_size) {
-  const int64_t i = thread_index();
+    scatter(Targets targets, const In* values, Out* out, const uint32_t* owners, int64_t count, Div64 slice_size) {
   wait_for_inputs();
-  if (i >= count) return;
-  const auto [update, column] = slice_size.divide(i);
-  const int64_t slice = targets.slice_of(update);
-  if (slice < 0) return;
-  Out* target = out + slice * slice_size.value + column;
-  if constexpr (kReduction != kNone) {
-    reduce_into(target, Out(values[i]));
-  } else if (owners[slice] == update) {
-    *target = values[i];
+  In own[kTogether];
+  int64_t offsets[kTogether];
+#pragma unroll
+  for (int turn = 0; turn < kTogether; ++turn) {
+    const int64_t i = (blockIdx.x * int64_t(kTogether) + turn) * kThreads + threadIdx.x, safe = min(i, count - 1);
+    const auto [update, column] = slice_size.divide(safe);
+    own[turn] = values[safe];
+    const int64_t slice = targets.slice_of(update);
+    const bool writes = i < count && slice >= 0 && (kReduction != kNone || owners[slice] == update);
+    offsets[turn] = writes ? int64_t(slice * slice_size.value + column) : -1;
+  }
+#pragma unroll
+  for (int turn = 0; turn < kTogether; ++turn) {
+    if (offsets[turn] < 0) continue;
+    if constexpr (kReduction == kNone) {
+      out[offsets[turn]] = own[turn];
+    } else {
+      reduce_into(out + offsets[turn], Out(own[turn]));
+    }
   }
 }
 
@@ -115,10 +120,8 @@ __global__ void __launch_bounds__(kThreads) convert_all(const From* from, To* to
   if (i < count) to[i] = To(from[i]);
 }
 
-int indexed_axes(const Call& call) { return call.attrs.axis < 0 ? call.indices.dim(-1) : call.out.rank; }
-
 size_t workspace_size(const Call& call) {
-  if (kReduction == kNone) return call.out.count(0, indexed_axes(call)) * sizeof(uint32_t);
+  if (kReduction == kNone) return call.out.count(0, kRank) * sizeof(uint32_t);
   return kWidened ? call.out.count() * sizeof(Wide) : 0;
 }
 
@@ -128,17 +131,20 @@ Grid grid_for(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
 template <class Element>
 void apply(const Call& call, const Targets& targets, Element* out) {
   const int64_t count = call.updates.count(), elements = call.out.count();
-  const Div64 slice_size(call.out.count(targets.rank));
+  const Div64 slice_size(call.out.count(kRank));
   const auto scatter_into = [&](auto* to, const uint32_t* owners) {
-    enqueue(scatter<std::remove_pointer_t<decltype(to)>>, grid_for(count), call.stream, targets, call.updates.as<T>(),
-            to, owners, count, slice_size);
+    enqueue(scatter<T, std::remove_pointer_t<decltype(to)>>, grid_for(ceil_div(count, kTogether)), call.stream, targets,
+            call.updates.as<T>(), to, owners, count, slice_size);
   };
   if constexpr (kReduction == kNone) {
     const int64_t updates = count / slice_size.value;
     require(updates <= UINT32_MAX, "a scatter takes at most 2^32 indices");
     auto* owners = static_cast<uint32_t*>(call.workspace);
     for (bool clear : {true, false}) enqueue(claim, grid_for(updates), call.stream, targets, owners, updates, clear);
-    scatter_into(out, owners);
+    if (!aligned(16, call.updates.data, out, slice_size.value * sizeof(T))) return scatter_into(out, owners);
+    constexpr int kWidth = 16 / sizeof(T);
+    enqueue(scatter<uint4, uint4>, grid_for(ceil_div(count / kWidth, kTogether)), call.stream, targets,
+            call.updates.as<uint4>(), call.out.as<uint4>(), owners, count / kWidth, Div64(slice_size.value / kWidth));
   } else if constexpr (kWidened) {
     auto* wide = static_cast<Wide*>(call.workspace);
     enqueue(convert_all<Element, Wide>, grid_for(elements), call.stream, out, wide, elements);
@@ -151,10 +157,10 @@ void apply(const Call& call, const Targets& targets, Element* out) {
 
 void launch(const Call& call) {
   if (call.updates.count() == 0 || call.out.count() == 0) return;
-  Targets targets{call.indices.data, call.indices.dtype == DType::int64, indexed_axes(call), int(call.attrs.axis)};
-  for (int i = 0; i < targets.rank; ++i) {
+  Targets targets{call.indices.as<Position>()};
+  for (int i = 0; i < kRank; ++i) {
     targets.lengths[i] = call.out.dim(i);
-    if (targets.axis >= 0) targets.extents[i] = Div64(call.indices.dim(i));
+    if (kAxis >= 0) targets.extents[i] = Div64(call.indices.dim(i));
   }
   apply(call, targets, call.out.as<T>());
 }

@@ -4,6 +4,8 @@
 // A block takes one slice of the channels, for one part of an image's pixels. In the first launch it sums them and, as
 // the first layer is linear, applies it to that sum. In the second it adds up those terms, works out its own channels'
 // gates, and scales its pixels. A large map is bound by memory, and a small one by the latency of the two launches.
+#include <cmath>
+
 #include "layout/guarded.cuh"
 
 // A row of kLanes threads covers the slice, with 8 channels each. The rows take pixels, or hidden values, in turn.
@@ -11,6 +13,7 @@ constexpr int kThreads = 128, kLanes = kChannels > 32 ? 8 : 4, kRows = kThreads 
 constexpr int kSlices = ceil_div(kChannels, 8 * kLanes), kPasses = ceil_div(kHidden, kRows);
 constexpr int kTogether = 4;  // the pixels that a thread loads at once
 constexpr int kBlocksPerSm = 8, kMostParts = 128;
+constexpr double kTermsPerPixel = 28;  // a block adds up about this many terms in the time that a pixel takes it
 
 struct Excitation {
   const T *x, *first_weight, *first_bias, *second_weight, *second_bias;
@@ -159,8 +162,10 @@ void launch(const Call& call) {
                call.out.as<T>(),
                static_cast<float*>(call.workspace)};
   p.area = call.x.count(1) / kChannels, p.inverse_area = 1.f / p.area;
-  const int64_t whole = call.x.dim(0) * kSlices,
-                most = std::min<int64_t>(ceil_div(p.area, kRows * kTogether), kMostParts);
+  // Every block of the second launch adds up the terms of all the parts. This many balance that against its pixels.
+  const int64_t balanced = std::ceil(std::sqrt(kTermsPerPixel * p.area / (kSlices * kPasses * kRows)));
+  const int64_t whole = call.x.dim(0) * kSlices;
+  const int64_t most = std::min<int64_t>({ceil_div(p.area, kRows * kTogether), balanced, kMostParts});
   p.parts = std::clamp<int64_t>(kBlocksPerSm * sm_count() / whole, 1, most);
   const Grid grid{whole * p.parts.value, kThreads};
   const bool wide = aligned(16, p.x, p.out, p.first_weight, p.second_weight);

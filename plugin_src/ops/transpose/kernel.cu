@@ -2,6 +2,33 @@
 #include "layout/copy.cuh"
 #include "layout/transpose.cuh"
 
+// A tile would be mostly empty if one side of the matrices is this short. A thread then moves a whole line of that
+// side.
+constexpr int kShort = 12;
+
+__global__ void __launch_bounds__(256)
+    thin_kernel(const T* in, T* out, const __grid_constant__ Transposition t, int64_t lines, Div64 per_matrix) {
+  const int64_t index = blockIdx.x * int64_t(256) + threadIdx.x;
+  const auto [matrix, line] = per_matrix.divide(index);
+  int64_t starts[2];
+  t.starts.offsets(matrix, starts);
+  wait_for_inputs();
+  if (index >= lines) return;
+  const bool low = t.rows < t.columns;
+  const int length = low ? t.rows : t.columns;
+  in += starts[0] + line * (low ? 1 : t.in_pitch), out += starts[1] + line * (low ? t.out_pitch : 1);
+  const int64_t in_step = low ? t.in_pitch : 1, out_step = low ? 1 : t.out_pitch;
+  for (int first = 0; first < length; first += 4, in += 4 * in_step, out += 4 * out_step) {
+    T values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = first + i < length ? in[i * in_step] : T();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < length) out[i * out_step] = values[i];
+    }
+  }
+}
+
 void launch(const Call& call) {
   const Tensor &x = call.x, &out = call.out;
   Strides<1> map;
@@ -23,5 +50,8 @@ void launch(const Call& call) {
       t.matrices *= size, t.starts.add_outer_axis(size, {strides[axis], out_stride});
     }
   }
-  transpose(x.as<T>(), out.as<T>(), t, call.stream);
+  const auto [shorter, longer] = std::minmax(t.rows, t.columns);
+  if (shorter > kShort) return transpose(x.as<T>(), out.as<T>(), t, call.stream);
+  const int64_t lines = t.matrices * longer;
+  enqueue(thin_kernel, {ceil_div(lines, 256), 256}, call.stream, x.as<T>(), out.as<T>(), t, lines, Div64(longer));
 }
