@@ -90,6 +90,11 @@ def _read(path: Path, users: bool) -> dict[str, Any]:
     return {}
 
 
+def stored_keys(file: Path | None) -> set[str]:
+    """Returns the keys of the thresholds that the user's calibration file holds."""
+    return set(_read(file, users=True).get("thresholds", ())) if file else set()
+
+
 def _fits_version_1(stored: Mapping[str, Any], source: Network, wanted: Collection[str]) -> bool:
     """Tells whether a file in format 1 is for this network.
 

@@ -20,6 +20,11 @@ class Target:
         return 90 in self.architectures and not self.portable
 
     @property
+    def only_wgmma(self) -> bool:
+        """Tells whether those kernels can be relied on, as no other GPU will run the network."""
+        return self.wgmma and self.architectures == (90,)
+
+    @property
     def shared_memory_bytes(self) -> int:
         """Returns the most shared memory that a block can have on every one of the architectures."""
         return min(_SHARED_KIB.get(number, _SHARED_KIB[75]) for number in self.architectures) << 10

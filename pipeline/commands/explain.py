@@ -14,7 +14,7 @@ from pipeline.ir.network import Network, Node
 from pipeline.passes.lowering import Capabilities, lower, with_runnable_precisions
 from pipeline.report.tables import Table
 from pipeline.runtime.gpu import find_gpu
-from pipeline.stages.compile import lowered_for, target_for
+from pipeline.stages.compile import lowered_for, runnable, target_for
 from pipeline.stages.contest import contenders
 from pipeline.stages.validate import Validated, validate
 
@@ -90,8 +90,9 @@ def explain(config: str | Path, overrides: Mapping[str, Any] | None = None) -> l
     """Returns a table of the ops, then those of the fusions, the near matches and the refused ops if there are any."""
     validated = validate(config, overrides, any_backend=True)
     backend = _backend(validated)
-    source = with_runnable_precisions(validated.network, backend.capabilities)
+    source = runnable(validated, backend)
     refused = {node.name: reason for node, reason in refusals(validated.network, backend)}
+    validated = replace(validated, network=source)
     lowered = _lowered_around(validated, backend, refused) if refused else lowered_for(validated, backend)
     kinds = {node.name: node.op.op for node in source.nodes}
     ops = list(_ops(source, lowered, validated.config.settings.precision, backend, refused))

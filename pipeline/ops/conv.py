@@ -5,7 +5,7 @@ from pydantic import Field
 from pipeline.base.targets import Target
 from pipeline.config.fields import Natural, Pair, Positive
 from pipeline.ir import Domain, Kernel, Node, Size, Spec, volume, weight
-from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Values, expect_weight, ranked
+from pipeline.ir.op import Emitter, Op, OpContext, Reading, Results, Specs, Value, Values, expect_weight, ranked
 from pipeline.ops.conv_folding import Convolves, fold_scale_and_shift
 from pipeline.ops.conv_kernels import Convolution
 from pipeline.ops.linear import Linear
@@ -18,7 +18,8 @@ Step = Pair[Annotated[Positive, Field(le=1 << 16)]]
 class Conv2d(Convolves, Op):
     """A convolution of `[N, C, H, W]` with the filter `[O, C / groups, kh, kw]`.
 
-    Only its native form has 8 bits, with a scale for each output channel. Where it must be a plugin, it runs in fp16.
+    In 8 bits it has a scale for each output channel, and the range of its input is calibrated. As a plugin it has 8
+    bits only [on Hopper and in some shapes](precision.md#8-bits), and otherwise runs in fp16.
     A `BatchNormalization` that follows it is folded into the filter and the bias.
     """
 
@@ -77,17 +78,20 @@ class Conv2d(Convolves, Op):
             shape.append((room - 1) // stride + 1)
         return [x.shaped(*shape)]
 
-    def define(self, g: Emitter, operands: Values) -> Results:
+    def convolve(self, g: Emitter, x: Value, weight: Value, operands: Values) -> Value:
         attrs = {"strides": list(self.strides), "pads": [*self.paddings] * 2, "dilations": list(self.dilations)}
-        x, weight = (quantized(g, operands[slot], slot, 1) for slot in ("x", "filter"))
-        return [g.Conv(x, weight, operands.get("bias"), group=self.groups, **attrs)]
+        return g.Conv(x, weight, operands.get("bias"), group=self.groups, **attrs)
 
-    def _convolution(self, context: OpContext) -> Convolution:
+    def define(self, g: Emitter, operands: Values) -> Results:
+        x, weight = (quantized(g, operands[slot], slot, 1) for slot in ("x", "filter"))
+        return [self.convolve(g, x, weight, operands)]
+
+    def convolution(self, context: OpContext) -> Convolution:
         shape = context.operands["filter"].shape
         return Convolution(shape, self.strides, self.paddings, self.dilations, self.groups, self.offset_groups)
 
     def kernel(self, context: OpContext) -> Kernel | None:
-        return None if context.quantized else self._convolution(context).kernel(context, "x", *self.filter_slots)
+        return None if context.quantized else self.convolution(context).kernel(context, "x", *self.filter_slots)
 
     def channels_last(self, node: Node) -> Reading:
         """Reads a 1 x 1 convolution as a linear layer on each pixel."""
@@ -100,7 +104,7 @@ class Conv2d(Convolves, Op):
     def channels_last_kernel(self, context: OpContext, reads_last: bool, target: Target) -> Kernel | None:
         if "offset" in context.operands:
             return None
-        return self._convolution(context).channels_last_kernel(context, reads_last, target, "x", *self.filter_slots)
+        return self.convolution(context).channels_last_kernel(context, reads_last, target, "x", *self.filter_slots)
 
     def flops(self, context: OpContext) -> Size:
         return 2 * volume(context.results[0].shape) * volume(context.operands["filter"].shape[1:])

@@ -10,6 +10,7 @@ from pipeline.base.dtypes import numpy_dtype
 from pipeline.base.targets import Target
 from pipeline.ir import Arrays, Kernel, Operand, Packed, Shape, Size, concrete
 from pipeline.ir.op import OpContext
+from pipeline.ops.quantization import operand_type, packed_matrix
 
 NO_EPILOGUE = {"Epilogue": "void", "kResidual": False}
 MAX_DEPTHWISE_TAPS = 256
@@ -20,6 +21,8 @@ MAX_STEM_STRIDE, MAX_STEM_EXTENT = 4, 11
 """With these, the pixels under a tile of the stem's kernel fit into shared memory."""
 MAX_TMA_STRIDE, MAX_TMA_EXTENT = 8, 120
 """TMA's im2col mode takes such windows, with any padding that is less than their extent."""
+MAX_EIGHT_BIT_DEPTH = {"int8": 1 << 16, "fp8": 9 * 512}
+"""The tensor cores' accumulators overflow in int8 on much deeper filters, and lose accuracy in fp8."""
 
 
 @dataclass(frozen=True)
@@ -100,22 +103,34 @@ class Convolution:
         if weight not in context.constants:
             return None
         outputs, depth, height, width = concrete(self.filter_shape, {})
-        extent = max((height - 1) * self.dilations[0], (width - 1) * self.dilations[1]) + 1
         slots, stride, dense = (x, weight, bias), max(self.strides), self.groups == 1 and context.dtype != "float32"
         if depth == 1 and outputs == self.groups > 1:
             fits = height * width <= MAX_DEPTHWISE_TAPS and max(stride, *self.dilations) <= MAX_DEPTHWISE_STEP
             return self._depthwise_kernel(context, *slots) if fits and reads_last else None
-        if dense and depth <= 4 and stride <= MAX_STEM_STRIDE and extent <= MAX_STEM_EXTENT:
+        if dense and depth <= 4 and stride <= MAX_STEM_STRIDE and self._extent <= MAX_STEM_EXTENT:
             return self._stem_kernel(context, reads_last, *slots)
         wide = depth >= 32 and depth % 8 == outputs % 8 == 0
-        tma = target.wgmma and target.architectures == (90,) and stride <= MAX_TMA_STRIDE and extent <= MAX_TMA_EXTENT
-        if dense and wide and tma:
-            return self._hopper_kernel(context, *slots) if reads_last else None
+        if dense and wide and self._fits_tma(target):
+            return self.hopper_kernel(context, *slots) if reads_last else None
         kernel = self.kernel(context, *slots)
         if not kernel.constants["kTensorCores"] or (reads_last and depth * self.groups % 8):
             return None
         constants = {**kernel.constants, "kReadsLast": reads_last, "kWritesLast": True}
         return replace(kernel, constants=constants, open_epilogue=True)
+
+    @property
+    def _extent(self) -> int:
+        taps = concrete(self.filter_shape[2:], {})
+        return max((size - 1) * dilation + 1 for size, dilation in zip(taps, self.dilations, strict=True))
+
+    def _fits_tma(self, target: Target) -> bool:
+        return target.only_wgmma and max(self.strides) <= MAX_TMA_STRIDE and self._extent <= MAX_TMA_EXTENT
+
+    def takes_eight_bits(self, context: OpContext, target: Target) -> bool:
+        """Tells whether `hopper_kernel` can run it in the context's 8-bit precision, with no half-empty boxes."""
+        outputs, depth, *taps = concrete(self.filter_shape, {})
+        shallow = depth * math.prod(taps) <= MAX_EIGHT_BIT_DEPTH[context.precision]
+        return self.groups == 1 and depth % 64 == outputs % 16 == 0 and shallow and self._fits_tma(target)
 
     def _window(self) -> dict[str, int]:
         """Returns the sizes of the window, as the compile-time constants that plugin_src/conv/window.cuh reads."""
@@ -123,7 +138,7 @@ class Convolution:
         return {f"k{name}{axis}": size for name, pair in sizes.items() for axis, size in zip("YX", pair, strict=True)}
 
     def _writing_last(
-        self, source: str, context: OpContext, x: str, packed: Packed, bias: str, **constants: int | str
+        self, source: str, context: OpContext, x: str, packed: Operand, bias: str, **constants: int | str
     ) -> Kernel:
         """Returns a kernel that writes channels last, and takes an epilogue."""
         attrs = {"padding_y": self.paddings[0], "padding_x": self.paddings[1]}
@@ -147,13 +162,19 @@ class Convolution:
         sizes = {"kChannels": depth, "kOutputs": chunk, "kReadsLast": reads_last, **self._window()}
         return self._writing_last("stem_conv", context, x, packed, bias, In=context.cpp, **sizes)
 
-    def _hopper_kernel(self, context: OpContext, x: str, weight: str, bias: str) -> Kernel:
+    def hopper_kernel(self, context: OpContext, x: str, weight: str, bias: str, step: float = 1.0) -> Kernel:
+        """Returns the kernel from channels last to channels last. In 8 bits, `step` is the scale of x."""
+
         def rows(arrays: Arrays) -> np.ndarray:
             return np.moveaxis(arrays[weight], 1, -1).reshape(len(arrays[weight]), -1)
 
-        kernel = self._writing_last("hopper_conv", context, x, Packed(context.dtype, rows), bias)
+        packed, scales = packed_matrix(context, rows) if context.quantized else (Packed(context.dtype, rows), None)
+        box = 64 if self.filter_shape[1] * (1 if context.quantized else 2) % 128 == 64 else 128
+        types = {"Q": operand_type(context), "Out": context.cpp, "Residual": context.cpp}
+        kernel = self._writing_last("hopper_conv", context, x, packed, bias, kBoxBytes=box, **types)
         window = {"taps": concrete(self.filter_shape[2:], {}), "strides": self.strides, "dilations": self.dilations}
-        return replace(kernel, attrs={**kernel.attrs, **window}, libraries=("cutlass",))
+        attrs = {**kernel.attrs, **window, "step": step, "residual_step": 1.0, "out_step": 1.0}
+        return replace(kernel, attrs=attrs, operands={**kernel.operands, "scales": scales}, libraries=("cutlass",))
 
 
 def pack_stem_filter(weight: np.ndarray, chunk: int) -> np.ndarray:

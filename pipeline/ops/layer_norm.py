@@ -3,9 +3,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pipeline.ir import Domain, Kernel, Match, Pattern, Rewriter, Size, Spec, expect, require, rule
+from pipeline.ir import Domain, Kernel, Match, Node, Pattern, Rewriter, Size, Spec, expect, require, rule
+from pipeline.ir.formulas import Position, Rows, Tracer
 from pipeline.ir.op import Emitter, Op, OpContext, Results, Specs, Values, expect_weight
 from pipeline.ops.onnx.base import listed
+from pipeline.ops.onnx.reductions import is_long, standardized
 from pipeline.ops.recognition import checked, substitute, with_bias
 
 
@@ -74,8 +76,24 @@ class LayerNorm(Op):
         bias = g.cast(operands["bias"], "float32") if "bias" in operands else None
         return [g.cast(g.LayerNormalization(x, weight, bias, axis=-1, epsilon=self.epsilon), g.context.dtype)]
 
-    def kernel(self, context: OpContext, merged_width: Size | None = None) -> Kernel:
-        """Returns the kernel. With `merged_width`, x is a map of that width whose patches the kernel merges first."""
+    def has_formula(self, node: Node) -> bool:
+        return is_long(node.x.shape[-1])
+
+    def rows(self, node: Node) -> Rows:
+        return Rows(node.x.shape, [node.x.spec.rank - 1])
+
+    def formula(self, f: Tracer, node: Node, at: Position) -> str:
+        scaled = f"{standardized(f, node.x, self.rows(node), at, self.epsilon)} * {f.read(node.inputs['weight'], at)}"
+        return f"{scaled} + {f.read(node.inputs['bias'], at)}" if "bias" in node.inputs else scaled
+
+    def kernel(self, context: OpContext) -> Kernel | None:
+        return None if is_long(context.operands["x"].shape[-1]) else self.warp_kernel(context)
+
+    def warp_kernel(self, context: OpContext, merged_width: Size | None = None) -> Kernel:
+        """Returns the kernel that gives a row to a warp, or to part of one.
+
+        With `merged_width`, x is a map of that width whose patches the kernel merges first.
+        """
         channels = context.operands["weight"].shape[0]
         assert isinstance(channels, int)
         return Kernel(

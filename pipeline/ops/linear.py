@@ -8,6 +8,7 @@ from pipeline.ir import (
     Kernel,
     Match,
     Node,
+    Operand,
     Pattern,
     Rewriter,
     Size,
@@ -134,17 +135,19 @@ class Linear(Op):
             "kTf32": context.tf32,
             "kChannels": 0,
             "kMerge": False,
+            **dict.fromkeys(("kFoldsInput", "kFoldsResidual", "kMoments"), False),
+            "kFoldedChannels": 0,
         }
         rows, scales = packed_rows(context, f"{prefix}weight")
         libraries = ("cublasLt",) if context.dtype == "float32" else ("cublasLt", "cutlass")
-        return Kernel(
-            "linear",
-            constants,
-            {"epsilon": 0.0, "width": 2},
-            {"x": "x", "residual": f"{prefix}residual", "weight": rows, "bias": f"{prefix}bias", "scales": scales},
-            libraries,
-            open_epilogue=True,
-        )
+        operands: dict[str, Operand] = {
+            "x": "x",
+            "residual": f"{prefix}residual",
+            "weight": rows,
+            "bias": f"{prefix}bias",
+        }
+        operands |= {"scales": scales, "moments": None, "gain": None}
+        return Kernel("linear", constants, {"epsilon": 0.0, "width": 2}, operands, libraries, open_epilogue=True)
 
     def flops(self, context: OpContext) -> Size:
         return 2 * volume(context.results[0].shape) * context.operands["x"].shape[-1]

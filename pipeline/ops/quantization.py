@@ -1,17 +1,20 @@
 """8-bit operands: as the native layers take them, as the kernels compute them, and as they are stored."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pipeline.ir import Arrays, Packed
 from pipeline.ir.op import Emitter, OpContext, Value
 
 LARGEST = {"int8": 127.0, "fp8": 448.0}
+CPP_TYPES = {"int8": "int8_t", "fp8": "__nv_fp8_e4m3"}
 BLOCK = 128
 """This many values of a row share a scale. It equals kBlock in plugin_src/gemm/problem.cuh."""
 _FLOAT8 = 17  # ONNX's FLOAT8E4M3FN
 
 
-def _storage(precision: str) -> np.dtype:
+def storage(precision: str) -> np.dtype:
     import ml_dtypes
 
     return np.dtype(np.int8 if precision == "int8" else ml_dtypes.float8_e4m3fn)
@@ -19,12 +22,12 @@ def _storage(precision: str) -> np.dtype:
 
 def operand_type(context: OpContext) -> str:
     """Returns the C++ type that the tensor cores read."""
-    return {"int8": "int8_t", "fp8": "__nv_fp8_e4m3"}.get(context.precision, context.cpp)
+    return CPP_TYPES.get(context.precision, context.cpp)
 
 
 def round_to(values: np.ndarray, precision: str) -> np.ndarray:
     values = np.clip(np.rint(values), -128, 127) if precision == "int8" else np.clip(values, -448, 448)
-    return values.astype(_storage(precision))
+    return values.astype(storage(precision))
 
 
 def row_scales(rows: np.ndarray, precision: str, scale: float | None = None) -> np.ndarray:
@@ -55,11 +58,26 @@ def packed_rows(
     def rows(arrays: Arrays) -> np.ndarray:
         return arrays[slot].T if transposed else arrays[slot]
 
+    return packed_matrix(context, rows, scale)
+
+
+def packed_matrix(
+    context: OpContext, rows: Callable[[Arrays], np.ndarray], scale: float | None = None
+) -> tuple[Packed, Packed]:
+    """Returns the matrix that `rows` makes in 8 bits, padded to multiples of 16, and the scales of its rows."""
+
     def padded(arrays: Arrays) -> np.ndarray:
         values = quantize_rows(rows(arrays), context.precision, scale)
         return np.pad(values, [(0, -size % 16) for size in values.shape])
 
     return Packed("int8", padded), Packed("float32", lambda arrays: row_scales(rows(arrays), context.precision, scale))
+
+
+def rounded_steps(g: Emitter, steps: Value, precision: str) -> Value:
+    """Rounds float32 values to the nearest that the 8-bit type holds, and returns them as float32."""
+    if precision == "fp8":
+        return g.cast(g.Cast(steps, to=_FLOAT8), "float32")
+    return g.Clip(g.Round(steps), g.constant(-128, "float32"), g.constant(127, "float32"))
 
 
 def scaled_at_run_time(g: Emitter, value: Value, axis: int, scale: float | None = None) -> Value:
@@ -68,10 +86,7 @@ def scaled_at_run_time(g: Emitter, value: Value, axis: int, scale: float | None 
     if step is None:
         top = g.Max(g.ReduceMax(g.Abs(value), g.constant([axis])), g.constant(1e-30, "float32"))
         step = g.Div(top, g.constant(LARGEST[g.context.precision], "float32"))
-    steps = g.Div(value, step)
-    if g.context.precision == "fp8":
-        return g.Mul(g.cast(g.Cast(steps, to=_FLOAT8), "float32"), step)
-    return g.Mul(g.Clip(g.Round(steps), g.constant(-128, "float32"), g.constant(127, "float32")), step)
+    return g.Mul(rounded_steps(g, g.Div(value, step), g.context.precision), step)
 
 
 def quantized(
@@ -99,5 +114,5 @@ def quantized(
     # Rounded up, so that the threshold stays in range and no scale is zero.
     rounded = steps.astype(dtype)
     rounded = np.where(rounded <= steps * (1 - 1e-6), np.nextafter(rounded, np.inf, dtype=dtype), rounded)
-    step, zero = g.constant(rounded, dtype), g.constant(np.zeros(steps.shape), _storage(context.precision))
+    step, zero = g.constant(rounded, dtype), g.constant(np.zeros(steps.shape), storage(context.precision))
     return g.DequantizeLinear(g.QuantizeLinear(value, step, zero, **attrs), step, zero, **attrs)

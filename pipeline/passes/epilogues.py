@@ -72,7 +72,7 @@ def _take_cast(graph: Fuser, host: Node, kernel: Kernel) -> None:
 
 def fuse_casts(graph: Fuser) -> None:
     for host in graph.nodes:
-        if host.kernel and host.kernel.source == "stem_conv":
+        if host.kernel and "In" in host.kernel.constants and host.kernel.open_epilogue:
             _take_cast(graph, host, host.kernel)
 
 

@@ -12,12 +12,14 @@ from pipeline.ops.linear import Linear
 from pipeline.ops.patch_merging import PatchMerging
 from pipeline.ops.window_attention import WindowAttention
 from pipeline.ops.windows import same_windows
+from pipeline.passes.calibrated import fuse_quantizers
 from pipeline.passes.epilogues import fuse_casts, fuse_epilogues
 from pipeline.passes.excitation import squeeze_excite
+from pipeline.passes.folded_norms import fold_norms
 from pipeline.passes.fusing import Fuser, covering, plain_linear
 from pipeline.passes.half_blocks import HALF_BLOCKS
 from pipeline.passes.layout import keep_channels_last
-from pipeline.passes.linear_weights import joined_projections, layer_scale
+from pipeline.passes.linear_weights import joined_projections, layer_scale, padded_heads
 
 FEW_ROWS_DEPTH = 1024
 """This is the largest K that the kernel for few rows takes: kMaxDepth in plugin_src/gemm/sm90_few_rows.cuh."""
@@ -49,6 +51,21 @@ def attention_on_map(graph: Fuser, match: Match) -> None:
     graph.replace(match, [*new, replace(projection, inputs={**projection.inputs, "x": source}, outputs=merge.outputs)])
 
 
+@rule(Pattern(matmul="matmul"))
+def transposed_operands(graph: Fuser, match: Match) -> None:
+    """Has a matmul read an operand transposed, in place of a transpose of its last two axes."""
+    node, old = match["matmul"], list(match)
+    for slot, tensor in node.inputs.items():
+        before, rank = graph.producer(tensor), tensor.spec.rank
+        if not (before and before.impl == "plugin" and graph.only_user(tensor)) or node.x is node.y:
+            continue
+        if before.op.permutation(before) == (*range(rank - 2), rank - 1, rank - 2):
+            op = node.op.model_copy(update={f"transpose_{slot}": not getattr(node.op, f"transpose_{slot}")})
+            node, old = replace(covering(node, before), op=op, inputs={**node.inputs, slot: before.x}), [before, *old]
+    if old[1:]:
+        graph.replace(old, [node])
+
+
 @rule(Pattern(linear="linear", gelu="gelu linear"))
 def linear_gelu(graph: Fuser, match: Match) -> None:
     linear, gelu = match
@@ -68,7 +85,7 @@ def linear_residual(graph: Fuser, match: Match) -> None:
 def merging_norm(graph: Fuser, match: Match) -> None:
     merge, norm = match
     assert isinstance(merge.op, PatchMerging) and isinstance(norm.op, LayerNorm)
-    kernel = norm.op.kernel(graph.context(norm), merged_width=merge.op.input_resolution[1])
+    kernel = norm.op.warp_kernel(graph.context(norm), merged_width=merge.op.input_resolution[1])
     graph.fuse(
         norm, [merge, norm], replace(kernel, operands={**kernel.operands, "weight": "1.weight", "bias": "1.bias"})
     )
@@ -80,7 +97,7 @@ def norm_residual(graph: Fuser, match: Match) -> None:
     norm, add = match
     assert isinstance(norm.op, LayerNorm)
     if slot := graph.residual_slot(add, norm.result):
-        kernel = norm.op.kernel(graph.context(norm))
+        kernel = norm.op.warp_kernel(graph.context(norm))
         operands = {"x": "x", "weight": "0.weight", "bias": "0.bias", "residual": f"1.{slot}"}
         constants = {**kernel.constants, "kAddsResidual": True}
         graph.fuse(norm, [norm, add], replace(kernel, constants=constants, operands=operands))
@@ -121,31 +138,40 @@ def norm_linear(graph: Fuser, match: Match) -> None:
         return
     assert isinstance(norm.op, LayerNorm) and isinstance(linear.op, Linear)
     width = node.op.input_resolution[1] if isinstance(node.op, PatchMerging) else None
-    first, second = norm.op.kernel(graph.context(norm), width), linear.op.kernel(context, f"{index}.")
+    first, second = norm.op.warp_kernel(graph.context(norm), width), linear.op.kernel(context, f"{index}.")
     operands = {**second.operands, "norm_weight": f"{index - 1}.weight", "norm_bias": f"{index - 1}.bias"}
     constants = {**second.constants, **first.constants}
     graph.fuse(linear, old, replace(second, constants=constants, attrs=first.attrs, operands=operands))
 
 
 RULES = (
+    transposed_operands,
     joined_projections,
+    padded_heads,
     layer_scale,
     squeeze_excite,
     *HALF_BLOCKS,
     attention_on_map,
     linear_gelu,
     linear_residual,
+)
+NORM_RULES = (
     norm_linear,
     merging_norm,
     patch_embed_norm,
     norm_residual,
 )
+"""These take the norms that `fold_norms` has left."""
 
 
 def fuse(network: Network, target: Target) -> Network:
     graph = Fuser(keep_channels_last(network, target), target)
     for fusion in RULES:
         graph.apply(fusion)
+    fold_norms(graph)
+    for fusion in NORM_RULES:
+        graph.apply(fusion)
     fuse_casts(graph)
     fuse_epilogues(graph)
+    fuse_quantizers(graph)
     return graph.finish()

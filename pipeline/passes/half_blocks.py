@@ -84,6 +84,7 @@ def _kernel(graph: Fuser, source: str, context: OpContext, match: Match, gemms: 
         "kNormalizes": bool(norm),
         "kResidual": bool(slot),
         "kAddsInput": adds_input,
+        "kMoments": False,
     }
     operands |= packed if gemms else dict.fromkeys(packed)
     return Kernel(source, constants, {"epsilon": norm.epsilon if norm else 0.0}, operands, ("cublasLt", "cutlass"))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pipeline.base.targets import Target
 from pipeline.ir import Kernel, Namer, Network, Node, Tensor, concrete, evaluate, volume, weight
 from pipeline.ir.op import Op, to_channels_first, to_channels_last
+from pipeline.ops.calibrated import CalibratedConv
 from pipeline.ops.reshape import Reshape
 from pipeline.ops.transpose import Transpose
 from pipeline.passes.fusing import covering
@@ -104,7 +105,8 @@ class _Layout:
         to_first = to_channels_first(len(axes))
         if node.x not in self.born_last:
             self.nodes.append(replace(node, op=_permuting(node.x, axes)))
-            if axes == to_first and node.result in self.wanted and _is_map(node.x):
+            # A transpose that serves an op follows a convolution that has written channels last.
+            if axes == to_first and (node.result in self.wanted or node.serves) and _is_map(node.x):
                 self.twins[node.result] = node.x
                 self.born_last.add(node.result)
             return
@@ -196,7 +198,7 @@ def _with_every_op_covered(old: Sequence[Node], new: Sequence[Node]) -> list[Nod
 
 
 def keep_channels_last(network: Network, target: Target) -> Network:
-    if not any(_convolves_last(network, target, node) for node in network.nodes):
+    if not any(isinstance(node.op, CalibratedConv) or _convolves_last(network, target, node) for node in network.nodes):
         return network
     layout = _Layout(network, target)
     for node in network.nodes:

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pipeline.ir import Match, Node, Pattern, Tensor, rule, weight
+import numpy as np
+
+from pipeline.ir import Match, Node, Pattern, Tensor, concrete, rule, weight
 from pipeline.ops.attention import PROJECTIONS, Attention
 from pipeline.ops.linear import joined_weights
 from pipeline.ops.recognition import as_vector
 from pipeline.passes.fusing import Fuser, covering, plain_linear
+
+HEAD_MULTIPLE = 16
+"""The attention kernels multiply this many channels at a time."""
 
 
 def _side_by_side(graph: Fuser, layers: Sequence[Node]) -> Node:
@@ -42,6 +47,38 @@ def joined_projections(graph: Fuser, match: Match) -> None:
             inputs = {slot: operands[slot] for slot in (*PROJECTIONS[slots], *op.weights) if slot in operands}
             joined = replace(attention, op=op.model_copy(update={"joined": slots}), inputs=inputs)
             return graph.replace([*layers, attention], [layer, joined])
+
+
+def _with_padded_heads(tensor: Tensor, axis: int, depth: int) -> Tensor:
+    """Returns a weight in which each head along `axis` is followed by zeros, up to a multiple of HEAD_MULTIPLE."""
+    shape, extra = concrete(tensor.shape, {}), -depth % HEAD_MULTIPLE
+    ends = np.arange(depth, shape[axis] + 1, depth).repeat(extra)
+    spec = tensor.spec.shaped(*shape[:axis], shape[axis] + len(ends), *shape[axis + 1 :])
+    return weight(tensor.name, spec, lambda: np.insert(tensor.read(), ends, 0, axis))
+
+
+@rule(Pattern(qkv="linear", attention="attention qkv", projection="linear attention"))
+def padded_heads(graph: Fuser, match: Match) -> None:
+    """Pads odd heads with zeros, through the weights around an attention, so that it can move whole vectors."""
+    qkv, attention, projection = match
+    op = attention.op
+    assert isinstance(op, Attention)
+    depth = op.parts(attention.specs)[0].depth
+    if op.joined != "qkv" or depth % 8 == 0 or attention.precision == "fp32" or not plain_linear(qkv):
+        return
+    weights = {slot: _with_padded_heads(tensor, 0, depth) for slot, tensor in qkv.inputs.items() if slot != "x"}
+    matrix = _with_padded_heads(projection.inputs["weight"], 1, depth)
+    joined, attended = (
+        Tensor(graph.fresh(f"{old.name}@padded"), old.spec.shaped(*old.shape[:-1], width))
+        for old, width in [(qkv.result, weights["weight"].shape[0]), (attention.result, matrix.shape[1])]
+    )
+    op = op.model_copy(update={"scale": op.scale or depth**-0.5})
+    new = [
+        replace(qkv, inputs={"x": qkv.x, **weights}, outputs=(joined,)),
+        replace(attention, op=op, inputs={**attention.inputs, "qkv": joined}, outputs=(attended,)),
+        replace(projection, inputs={**projection.inputs, "x": attended, "weight": matrix}),
+    ]
+    graph.replace(match, new)
 
 
 @rule(Pattern(linear="linear", mul="mul linear scale", add="add mul residual"))

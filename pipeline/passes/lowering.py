@@ -8,6 +8,7 @@ from pipeline.base.specs import FORMATS, Spec
 from pipeline.base.targets import DEFAULT_TARGET, FIRST_WITH, Target
 from pipeline.config.schema import EIGHT_BIT
 from pipeline.ir import Network, Node
+from pipeline.passes.calibrated import with_quantized_maps, worth_calibrating
 from pipeline.passes.fusing import Fuser
 from pipeline.passes.fusions import attention_on_map, fuse
 from pipeline.passes.half_blocks import HALF_BLOCKS
@@ -31,14 +32,27 @@ class Capabilities:
     """This is the message for an op that needs other formats, with a field for the `op` and one for its `formats`."""
 
 
-def with_runnable_precisions(network: Network, backend: Capabilities) -> Network:
-    """Makes an op fp16 if it must be a plugin and only its native form has 8 bits, unless its own key asks."""
+def _eight_bit_plugins(network: Network, backend: Capabilities) -> list[Node]:
+    """Returns the ops that are asked to have 8 bits, and that must be plugins."""
+    always = "native" not in backend.implementations
+    return [node for node in network.nodes if node.precision in EIGHT_BIT and (always or node.impl == "plugin")]
+
+
+def with_runnable_precisions(network: Network, backend: Capabilities, target: Target | None = None) -> Network:
+    """Makes an op fp16 if it must be a plugin and has no 8-bit kernel, unless its own key asks for 8 bits.
+
+    A convolution has such a kernel only with calibrated ranges. Give the `target` if they can be had. Each convolution
+    that will use them then gets a stand-in threshold, so that `needs` lists it.
+    """
+    plugins = set(_eight_bit_plugins(network, backend))
+    calibrated = worth_calibrating(network, plugins, target) if target else set()
 
     def settled(node: Node) -> Node:
-        plugin_only = node.impl == "plugin" or "native" not in backend.implementations
-        if node.precision not in EIGHT_BIT or not plugin_only or (node.asked[0] and node.asked[0].precision):
+        if node in calibrated:
+            return replace(node, thresholds=node.thresholds or {"x": 1.0})
+        if node not in plugins or node.thresholds or (node.asked[0] and node.asked[0].precision):
             return node
-        half = replace(node, precision="fp16", remark=f"it has no {node.precision} kernel")
+        half = replace(node, precision="fp16", remark=f"it has no {node.precision} kernel here")
         return half if not network.has_kernel(node) and network.has_kernel(half) else node
 
     return replace(network, nodes=list(map(settled, network.nodes)))
@@ -97,7 +111,7 @@ def needs(network: Network) -> dict[str, tuple[Node, str]]:
     return {
         f"{node.name}/{slot}/{node.precision}": (node, slot)
         for node in network.nodes
-        if node.impl == "native" and (context := network.context(node)).quantized
+        if (node.impl == "native" or node.thresholds) and (context := network.context(node)).quantized
         for slot in node.op.calibrated(context)
     }
 
@@ -137,6 +151,7 @@ def _fused_ops(network: Network, backend: Capabilities, target: Target) -> set[s
 def lower(network: Network, backend: Capabilities, target: Target = DEFAULT_TARGET, fusion: bool = True) -> Network:
     """Returns the network as the back end runs it. The two must have no `conflicts`."""
     network = with_runnable_precisions(network, backend)
+    network = with_quantized_maps(network, {node for node in _eight_bit_plugins(network, backend) if node.thresholds})
     network = _with_impls(network, backend, _fused_ops(network, backend, target) if fusion else ())
     if fusion:
         network = fuse(network, target)

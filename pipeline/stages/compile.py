@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.accuracy.calibration import calibrate
+from pipeline.accuracy.calibration import calibrate, stored_keys
 from pipeline.backends.backend import Backend
 from pipeline.backends.selection import select, within_limits
 from pipeline.base.errors import MachineError
@@ -74,9 +74,21 @@ def lowered_for(validated: Validated, backend: Backend) -> Network:
     return lower(network, backend.capabilities, target_for(settings), settings.builder.fuse)
 
 
+def runnable(validated: Validated, backend: Backend) -> Network:
+    """Returns the config's network, with each op in a precision that the back end has for it. It calibrates nothing."""
+    settings = validated.config.settings
+    if settings.builder.fuse and (settings.calibration.data or settings.calibration.file):
+        network = with_runnable_precisions(validated.network, backend.capabilities, target_for(settings))
+        if settings.calibration.data or needs(network).keys() <= stored_keys(validated.calibration_file()):
+            return network
+    return with_runnable_precisions(validated.network, backend.capabilities)
+
+
 def compile_plugins(validated: Validated, backend: Backend | None = None) -> Compiled:
     backend = backend or choose_backend(validated)
-    network = with_runnable_precisions(validated.network, backend.capabilities)
+    network = runnable(validated, backend)
+    if any(node.thresholds for node in network.nodes):  # the plugins' attributes hold their scales
+        network, _ = calibrated(validated, network)
     return _compile(replace(validated, network=network), backend)
 
 

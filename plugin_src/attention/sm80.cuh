@@ -3,22 +3,28 @@
 // inverses cost nothing. With kCosine, q and k are normalised first.
 //
 // On tensor cores, a block keeps one head's bias in registers and walks over windows, with a warp for each 16 queries,
-// while the next window streams into shared memory. That kernel is bound by memory. Other cases take a SIMT kernel,
-// with a thread for each query, which is bound by its reads of the keys and values from shared memory.
+// while the next window streams into shared memory. That kernel is bound by memory. A window of 12 would leave an SM
+// registers for only one block. So where two fit into shared memory, the bias stays there in 16 bits, and an online
+// softmax takes the keys in chunks.
+//
+// Other cases take a SIMT kernel, with a thread for each query, which is bound by its reads of the keys and values from
+// shared memory.
 #pragma once
 
 #include "attention/warp.cuh"
 
 namespace pipeline {
 
-template <class Attention, bool kTensorCores>
-__global__ void __launch_bounds__(kTensorCores ? 32 * Attention::kWarps : Attention::kSimtThreads)
+template <class Attention, bool kChunked>
+__global__ void __launch_bounds__(32 * Attention::kWarps, kChunked ? 2 : 0)
     window_attention_kernel(const __grid_constant__ Attention attention) {
-  if constexpr (kTensorCores) {
-    attention.on_tensor_cores();
-  } else {
-    attention.on_cuda_cores();
-  }
+  attention.template on_tensor_cores<kChunked>();
+}
+
+template <class Attention>
+__global__ void __launch_bounds__(Attention::kSimtThreads)
+    simt_window_kernel(const __grid_constant__ Attention attention) {
+  attention.on_cuda_cores();
 }
 
 template <class T, int kWindow, int kHeadDim, bool kMapOrder, bool kCosine>
@@ -27,6 +33,8 @@ struct WindowAttention {
   static constexpr bool kTensorCores =
       sizeof(T) == 2 && kHeadDim % 16 == 0 && kWindow <= 16 && kWarps * kHeadDim <= 448;
   using Warp = WarpAttention<T, kWindow>;
+  static constexpr bool kCanChunk = kWindow == 12 && kHeadDim <= 32;
+  using StagedBias = Vec<__half, 4>[Warp::kKeyTiles][32 * kWarps];
   using Buffer = T[3][16 * kWarps][kHeadDim + 8];  // the padding keeps ldmatrix clear of bank conflicts
   static constexpr int kSimtThreads = 64, kSimtBlocks = ceil_div(kTokens, kSimtThreads);
   static constexpr int kPaddedDim = round_up(kHeadDim, 4);
@@ -48,15 +56,19 @@ struct WindowAttention {
     return (row < 0 ? padding : qkv + row * 3 * heads * kHeadDim) + head * kHeadDim;
   }
 
+  template <bool kChunked>
   __device__ void on_tensor_cores() const {
-    constexpr int kChunks = kHeadDim / 8, kKeyTiles = Warp::kKeyTiles;
+    constexpr int kChunks = kHeadDim / 8, kKeyTiles = Warp::kKeyTiles, kChunkTiles = kChunked ? 6 : kKeyTiles;
     extern __shared__ __align__(1024) uint8_t memory[];
     Buffer* buffers = reinterpret_cast<Buffer*>(memory);
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int head = blockIdx.x % heads, stride = gridDim.x / heads, channels = heads * kHeadDim;
     const Warp attention(warp, windows);
-    typename Warp::Scores position;
+    StagedBias& staged_bias = *reinterpret_cast<StagedBias*>(buffers + 2);
+    alignas(16) typename Warp::Scores position;
     Warp::load_bias(position, bias, head, warp);
+#pragma unroll
+    for (int j = 0; j < kKeyTiles && kChunked; ++j) staged_bias[j][threadIdx.x] = convert<__half>(load<4>(position[j]));
 
     // Each warp moves its own 16 tokens, in 16-byte chunks. A lane works out the row of one, and passes it on.
     const auto each_chunk = [&](int64_t row, auto body) {
@@ -106,40 +118,48 @@ struct WindowAttention {
       auto &q = buffers[turn][0], &k = buffers[turn][1], &v = buffers[turn][2];
       const auto place = windows.place(window);
 
-      typename Warp::Scores scores;
-      memcpy(scores, position, sizeof scores);
+      typename Warp::Running running;
+      float acc[kHeadDim / 8][4] = {};
 #pragma unroll
-      for (int d = 0; d < kHeadDim; d += 16) {
-        uint32_t queries[4], keys[4];
-        ldmatrix(queries, &q[warp * 16 + lane % 16][d + lane / 16 * 8]);
+      for (int first = 0; first < kKeyTiles; first += kChunkTiles) {
+        alignas(16) float scores[kChunkTiles][4];
 #pragma unroll
-        for (int j = 0; j < kKeyTiles; j += 2) {
-          ldmatrix(keys, &k[8 * j + lane / 16 * 8 + lane % 8][d + lane / 8 % 2 * 8]);
-          mma<T>(scores[j], queries, keys[0], keys[1]);
-          if (j + 1 < kKeyTiles) mma<T>(scores[j + 1], queries, keys[2], keys[3]);
+        for (int j = 0; j < kChunkTiles; ++j)
+          store(scores[j], kChunked ? convert<float>(staged_bias[first + j][threadIdx.x]) : load<4>(position[j]));
+#pragma unroll
+        for (int d = 0; d < kHeadDim; d += 16) {
+          uint32_t queries[4], keys[4];
+          ldmatrix(queries, &q[warp * 16 + lane % 16][d + lane / 16 * 8]);
+#pragma unroll
+          for (int j = 0; j < kChunkTiles; j += 2) {
+            ldmatrix(keys, &k[8 * (first + j) + lane / 16 * 8 + lane % 8][d + lane / 8 % 2 * 8]);
+            mma<T>(scores[j], queries, keys[0], keys[1]);
+            if (j + 1 < kChunkTiles) mma<T>(scores[j + 1], queries, keys[2], keys[3]);
+          }
+        }
+        uint32_t weights[ceil_div(kChunkTiles, 2)][4];
+        attention.softmax(scores, weights, running, first, place, scale);
+#pragma unroll
+        for (int i = 0; i < kHeadDim / 2 && first > 0; ++i) acc[i / 4][i % 4] *= running.shrink[i % 4 / 2];
+#pragma unroll
+        for (int d = 0; d < kHeadDim; d += 16) {
+#pragma unroll
+          for (int j = 0; j < ceil_div(kChunkTiles, 2); ++j) {
+            uint32_t values[4];
+            ldmatrix<true>(values, &v[8 * first + 16 * j + lane % 16][d + lane / 16 * 8]);
+            mma<T>(acc[d / 8], weights[j], values[0], values[1]);
+            mma<T>(acc[d / 8 + 1], weights[j], values[2], values[3]);
+          }
         }
       }
-      uint32_t weights[kWarps][4];
-      const float2 inverse = attention.softmax(scores, weights, place, scale);
-
+      const float2 inverse = running.inverse();
       __syncwarp();  // the results take the place of the warp's queries
 #pragma unroll
-      for (int d = 0; d < kHeadDim; d += 16) {
-        float acc[2][4] = {};
-#pragma unroll
-        for (int j = 0; j < kWarps; ++j) {
-          uint32_t values[4];
-          ldmatrix<true>(values, &v[16 * j + lane % 16][d + lane / 16 * 8]);
-          mma<T>(acc[0], weights[j], values[0], values[1]);
-          mma<T>(acc[1], weights[j], values[2], values[3]);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = &acc[i / 2][i % 2 * 2];
-          const float factor = i % 2 ? inverse.y : inverse.x;
-          reinterpret_cast<uint32_t&>(q[warp * 16 + i % 2 * 8 + lane / 4][d + i / 2 * 8 + lane % 4 * 2]) =
-              pack<T>(pair[0] * factor, pair[1] * factor);
-        }
+      for (int i = 0; i < kHeadDim / 4; ++i) {
+        const float* pair = &acc[i / 2][i % 2 * 2];
+        const float factor = i % 2 ? inverse.y : inverse.x;
+        reinterpret_cast<uint32_t&>(q[warp * 16 + i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2]) =
+            pack<T>(pair[0] * factor, pair[1] * factor);
       }
       __syncwarp();
       each_chunk(own, [&](int token, int64_t row, int column) {
@@ -237,19 +257,26 @@ struct WindowAttention {
     }
   }
 
+  template <bool kChunked>
+  void run_on_tensor_cores(size_t shared, cudaStream_t stream) const {
+    const auto kernel = window_attention_kernel<WindowAttention, kChunked>;
+    const int64_t room = resident_blocks(kernel, 32 * kWarps, shared) / heads;
+    const int64_t each = ceil_div(windows.count, std::max<int64_t>(room, 1));
+    const Grid grid{ceil_div(windows.count, each) * heads, 32 * kWarps, shared};
+    enqueue(kernel, grid.spread(/*spare=*/true), stream, *this);
+  }
+
   void run(bool simt, cudaStream_t stream) const {
     if constexpr (kTensorCores) {
-      const bool fits = 2 * sizeof(Buffer) <= size_t(device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
-      if (!simt && fits && aligned(16, qkv, padding, out)) {
-        const auto kernel = window_attention_kernel<WindowAttention, true>;
-        const int64_t room = resident_blocks(kernel, 32 * kWarps, 2 * sizeof(Buffer)) / heads;
-        const int64_t each = ceil_div(windows.count, std::max<int64_t>(room, 1));
-        const Grid grid{ceil_div(windows.count, each) * heads, 32 * kWarps, 2 * sizeof(Buffer)};
-        return enqueue(kernel, grid.spread(/*spare=*/true), stream, *this);
+      constexpr size_t kPlain = 2 * sizeof(Buffer), kWithBias = kPlain + sizeof(StagedBias);
+      const size_t most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+      if (!simt && kPlain <= most && aligned(16, qkv, padding, out)) {
+        const bool chunked = kCanChunk && 2 * kWithBias < most && int64_t(windows.count) * heads > sm_count();
+        return chunked ? run_on_tensor_cores<kCanChunk>(kWithBias, stream) : run_on_tensor_cores<false>(kPlain, stream);
       }
     }
-    enqueue(window_attention_kernel<WindowAttention, false>,
-            {int64_t(windows.count) * heads * kSimtBlocks, kSimtThreads}, stream, *this);
+    enqueue(simt_window_kernel<WindowAttention>, {int64_t(windows.count) * heads * kSimtBlocks, kSimtThreads}, stream,
+            *this);
   }
 };
 

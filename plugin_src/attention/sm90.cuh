@@ -9,6 +9,7 @@
 #pragma once
 
 #include "attention/warp.cuh"
+#include "norm/moments.cuh"
 #include "transformer/sm90_fused.cuh"
 
 namespace pipeline::fused {
@@ -20,7 +21,7 @@ __device__ void stmatrix(void* row, const Vec<T, 8>& v) {
   Store::copy(pair_bits(v, 0), pair_bits(v, 1), pair_bits(v, 2), pair_bits(v, 3), *static_cast<cute::uint128_t*>(row));
 }
 
-template <class T, class E, int kChannels_, int kWindow, bool kNormalizes, bool kResidual, bool kCosine>
+template <class T, class E, int kChannels_, int kWindow, bool kNormalizes, bool kResidual, bool kCosine, bool kMoments>
 struct Attention : Arguments<T> {
   using Warp = WarpAttention<T, kWindow>;
   static constexpr int kChannels = kChannels_, kHeads = kChannels / 32, kPiece = kChannels % 96 == 0 ? 96 : 64;
@@ -41,6 +42,7 @@ struct Attention : Arguments<T> {
   Windows windows;
   const float* bias;
   float scale;
+  Moments* moments;  // of the result's rows, if kMoments
 
   template <class Each>
   __device__ static void panels(Each each) {
@@ -98,7 +100,9 @@ struct Attention : Arguments<T> {
         fence_registers(scores);
         multiply_tile<64>(scores, queries.steps, own.keys, true);
         uint32_t probabilities[4][4];
-        const float2 inverse = attention.softmax(tiles, probabilities, place, scale);
+        typename Warp::Running running;
+        attention.softmax(tiles, probabilities, running, 0, place, scale);
+        const float2 inverse = running.inverse();
         float attended[16];
         multiply_tile<128>(attended, probabilities, own.values, false);
 #pragma unroll
@@ -126,11 +130,18 @@ struct Attention : Arguments<T> {
       if constexpr (kResidual) pair.read<kChannels, kPiece>(residual, this->residual, piece);
       typename Wgmma<E, kPiece>::Accumulator acc[kPiece / 2];
       weights.multiply(acc, attended);
+      Moments sums[2];
 #pragma unroll
       for (int i = 0; i < kPiece / 32; ++i) {
         projection.epilogue(acc, i, piece + 32 * i, attended.scale, [&](int half, const Vec<float, 8>& values) {
-          pair.write<kChannels, kResidual>(this->out, half, piece + 32 * i, values, residual[i][half]);
+          auto results = pair.write<kChannels, kResidual>(this->out, half, piece + 32 * i, values, residual[i][half]);
+          for (float result : results.at) sums[half].add(result);
         });
+      }
+#pragma unroll
+      for (int half = 0; half < 2 && kMoments; ++half) {
+        Moments* to = moments + (pair.index[half] * kChannels + piece) / kSlotColumns;
+        sums[half].write(pair.index[half] >= 0 ? to : nullptr, kPiece / kSlotColumns);
       }
     }
   }

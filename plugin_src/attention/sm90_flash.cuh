@@ -75,9 +75,10 @@ struct Flash {
   __device__ static void run(const CUtensorMap& q, const CUtensorMap& k, const CUtensorMap& v, const P& p,
                              Shared& shared) {
     const int group = warpgroup_index(), lane = threadIdx.x % 32, own = threadIdx.x % 128 / 32 * 16;
-    // The last queries start first, as a causal mask leaves them the most keys.
-    const int tiles = ceil_div(p.queries, kQueries), first = (tiles - 1 - blockIdx.x % tiles) * kQueries;
-    const int head = blockIdx.x / tiles % p.heads, batch = blockIdx.x / tiles / p.heads;
+    // A causal mask leaves the last queries the most keys, so those of every head start first.
+    const unsigned tiles = ceil_div(p.queries, kQueries), within = blockIdx.x % (tiles * p.heads);
+    const int first = (tiles - 1 - (p.causal ? within / p.heads : within % tiles)) * kQueries;
+    const int head = p.causal ? within % p.heads : within / tiles, batch = blockIdx.x / (tiles * p.heads);
     const int end = p.causal ? min(p.keys, first + kQueries) : p.keys, first_query = first + 64 * group + own;
     const int groups = min(kGroups, ceil_div(p.queries - first, 64));
     const auto fetch = [&](auto& stages, const CUtensorMap& map, Barrier(&done)[2], int step) {

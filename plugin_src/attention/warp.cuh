@@ -1,6 +1,8 @@
 // The steps of window attention that one warp does in registers, for 16 queries of a window with kWindow^2 tokens.
 #pragma once
 
+#include <cfloat>
+
 #include "arch/sm80/mma.cuh"
 #include "attention/cosine.cuh"
 #include "layout/windows.cuh"
@@ -89,17 +91,27 @@ struct WarpAttention {
     }
   }
 
-  // Masks the scores and turns them into unnormalised weights, as A fragments. Returns each query's 1 / sum.
-  __device__ float2 softmax(Scores& scores, uint32_t (&weights)[kQueryTiles][4], const Windows::Place& place,
-                            float scale) const {
+  // The state of an online softmax, for the lane's two queries.
+  struct Running {
+    float top[2], shrink[2];  // what was summed before the last chunk must be multiplied by `shrink`
+    float sums[4] = {};       // as the accumulators of an MMA with ones, which takes fewer instructions
+
+    __device__ float2 inverse() const { return {__fdividef(1.f, sums[0]), __fdividef(1.f, sums[2])}; }
+  };
+
+  // Masks the scores of a chunk of key tiles, from `first`, and turns them into unnormalised weights, as A fragments.
+  template <int kTiles>
+  __device__ void softmax(float (&scores)[kTiles][4], uint32_t (&weights)[ceil_div(kTiles, 2)][4], Running& running,
+                          int first, const Windows::Place& place, float scale) const {
+    constexpr int kSteps = ceil_div(kTiles, 2);
     if (place.wraps_y || place.wraps_x) {
       const float masked = __fdividef(kMasked, scale);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Bits apart = (place.wraps_y ? across_y[half] : 0) | (place.wraps_x ? across_x[half] : 0);
 #pragma unroll
-        for (int i = 0; i < 2 * kKeyTiles; ++i) {
-          if (apart >> i & 1) scores[i / 2][2 * half + i % 2] += masked;
+        for (int i = 0; i < 2 * kTiles; ++i) {
+          if (apart >> (2 * first + i) & 1) scores[i / 2][2 * half + i % 2] += masked;
         }
       }
     }
@@ -108,20 +120,22 @@ struct WarpAttention {
     for (int half = 0; half < 2; ++half) {
       float top = -INFINITY;
 #pragma unroll
-      for (int j = 0; j < kKeyTiles; ++j) top = fmaxf(top, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
+      for (int j = 0; j < kTiles; ++j) top = fmaxf(top, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
       top = lanes_max<4>(top) * scale;
-      weights[kQueryTiles - 1][2 + half] = 0;
+      if (kTiles < kKeyTiles) top = fmaxf(top, first == 0 ? -FLT_MAX : running.top[half]);
+      if (first > 0) running.sums[2 * half] *= running.shrink[half] = fast_exp2(running.top[half] - top);
+      running.top[half] = top;
+      weights[kSteps - 1][2 + half] = 0;
 #pragma unroll
-      for (int j = 0; j < kKeyTiles; ++j) {
+      for (int j = 0; j < kTiles; ++j) {
         const float low = fast_exp2(fmaf(scores[j][2 * half], scale, -top));
-        const float high = 8 * j + 1 < kTokens ? fast_exp2(fmaf(scores[j][2 * half + 1], scale, -top)) : 0.f;
+        const bool real = 8 * (first + j) + 1 < kTokens;
+        const float high = real ? fast_exp2(fmaf(scores[j][2 * half + 1], scale, -top)) : 0.f;
         weights[j / 2][j % 2 * 2 + half] = pack<T>(low, high);
       }
     }
-    float row_sums[4] = {};  // as an MMA with ones, which takes fewer instructions
 #pragma unroll
-    for (int j = 0; j < kQueryTiles; ++j) mma<T>(row_sums, weights[j], pack<T>(1, 1), pack<T>(1, 1));
-    return {__fdividef(1.f, row_sums[0]), __fdividef(1.f, row_sums[2])};
+    for (int j = 0; j < kSteps; ++j) mma<T>(running.sums, weights[j], pack<T>(1, 1), pack<T>(1, 1));
   }
 };
 

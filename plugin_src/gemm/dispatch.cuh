@@ -61,7 +61,7 @@ int64_t accumulator_rows(const P& p, const GemmTactic& tactic) {
 template <class P>
 size_t gemm_workspace(const P& p, const GemmTactic& tactic) {
   const int64_t acc = P::kScaled ? ceil_div(p.k, slice_depth(p)) * accumulator_rows(p, tactic) * p.b_rows() : 0;
-  return (uses_sm90(p, tactic) ? 0 : Blas::kWorkspace) + 4 * acc;
+  return (uses_sm90(p, tactic) ? 0 : Blas::kWorkspace) + 4 * acc + (P::kFoldsIn ? p.m * p.k * sizeof(*p.a) : 0);
 }
 
 template <class P>
@@ -96,10 +96,11 @@ void gemm_with_blas(const P& p, const GemmTactic& tactic, const Blas& blas, void
   using In = typename P::In;
   const bool fallback = uses_sm90(p, tactic);  // then the workspace has no room for cuBLASLt's own
   void* blas_workspace = fallback ? nullptr : workspace;
+  void* own_workspace = static_cast<char*>(workspace) + (fallback ? 0 : Blas::kWorkspace);
   if constexpr (P::kBlockScaled || P::kQuantizes) {
     require(false, "scales by block need the Hopper kernel");
   } else if constexpr (P::kScaled) {
-    auto* acc = reinterpret_cast<AccumulatorOf<P>*>(static_cast<char*>(workspace) + (fallback ? 0 : Blas::kWorkspace));
+    auto* acc = static_cast<AccumulatorOf<P>*>(own_workspace);
     const int64_t room = accumulator_rows(p, tactic), pitch = p.b_rows(), together = std::max<int64_t>(room / p.m, 1);
     const int64_t a_stride = p.stacked_a * p.m * p.k, b_stride = p.stacked_b * pitch * p.k;
     for (int64_t matrix = 0; matrix < p.matrices; matrix += together) {
@@ -119,9 +120,17 @@ void gemm_with_blas(const P& p, const GemmTactic& tactic, const Blas& blas, void
     }
   } else {
     constexpr bool kSecondPass = P::kGelu || P::kGenerated;  // cuBLASLt's own GELU is the tanh form
-    blas.run(BlasGemm<In>{p.a, p.b, p.out, p.m, p.n, p.k, false, true, p.bias, kSecondPass ? nullptr : p.residual},
-             tf32, blas_workspace, stream);
+    BlasGemm<In> plain{p.a, p.b, p.out, p.m, p.n, p.k, false, true, p.bias, kSecondPass ? nullptr : p.residual};
+    if constexpr (P::kFoldsIn) {
+      In* rows = static_cast<In*>(own_workspace);
+      standardize<P::kFoldedChannels>(p.norm, p.a, rows, p.m, stream), plain.a = rows;
+    } else if constexpr (P::kFoldsResidual) {
+      static_assert(!kSecondPass);
+      standardize<P::kFoldedChannels>(p.norm, p.residual, p.out, p.m, stream), plain.residual = p.out;
+    }
+    blas.run(plain, tf32, blas_workspace, stream);
     if constexpr (kSecondPass) finish_in_place<P>(p.out, p.residual, p.m * p.n, stream);
+    if constexpr (P::kHasMoments) find_moments(p.out, p.out_moments, p.m * p.n, stream);
   }
 }
 

@@ -1,7 +1,7 @@
 // The description of a GEMM and of its tactics, which all the GEMM kernels share.
 #pragma once
 
-#include "common/device.cuh"
+#include "norm/moments.cuh"
 
 namespace pipeline {
 
@@ -9,13 +9,19 @@ namespace pipeline {
 constexpr int kBlock = 128;
 
 // kNormalizedIn says that `a` comes from a LayerNorm, which turns a row with an infinity into NaN.
+// The last three are for a LayerNorm that is folded into the GEMMs around it, as norm/moments.cuh describes. With
+// kFoldedIn, `a` is the norm's input, and the rows of `b` have a mean of 0, so only a factor for each row is left to
+// apply. With kFoldedResidual, the residual is the norm's input.
 enum Feature {
   kPlain = 0,
   kWithGelu = 1,
   kWithResidual = 2,
   kBlockScaledIn = 4,
   kBlockScaledOut = 8,
-  kNormalizedIn = 16
+  kNormalizedIn = 16,
+  kFoldedIn = 32,
+  kFoldedResidual = 64,
+  kWritesMoments = 128
 };
 
 // The largest K of an int8 GEMM that cannot overflow an int32 accumulator, as a multiple of 256.
@@ -23,14 +29,20 @@ constexpr int64_t kMaxInt8K = INT32_MAX / (128 * 128) / 256 * 256;
 
 // out = activation(a * b^T * scales + bias) + residual, for each of `matrices`. Scales apply to 8-bit operands.
 // A generated `Epilogue` takes the place of the addition: it gets the activation's result and the residual.
-template <class In_, class Out_, int kFeatures = kPlain, class Real_ = Out_, class Epilogue = void>
+template <class In_, class Out_, int kFeatures = kPlain, class Real_ = Out_, class Epilogue = void,
+          int kFoldedChannels_ = 0>
 struct GemmProblem {
   using In = In_;
   using Out = Out_;
   using Real = Real_;
+  using Residual = Out;
   static constexpr bool kGelu = kFeatures & kWithGelu, kResidual = kFeatures & kWithResidual;
   static constexpr bool kGenerated = !std::is_void_v<Epilogue>;
   static constexpr bool kImplicit = false;  // a derived problem sets this if it lays out and loads `a` and `b` itself
+  static constexpr int kBoxBytes = 128;     // it may then load the 128 bytes of a step of `a` in narrower boxes
+  static constexpr int kFoldedChannels = kFoldedChannels_;
+  static constexpr bool kFoldsIn = kFeatures & kFoldedIn, kFoldsResidual = kFeatures & kFoldedResidual,
+                        kHasMoments = kFeatures & kWritesMoments;
   static constexpr bool kScaled = sizeof(In) == 1, kBlockScaled = kFeatures & kBlockScaledIn,
                         kQuantizes = kFeatures & kBlockScaledOut;
 
@@ -47,6 +59,8 @@ struct GemmProblem {
   float alpha = 1;
   int64_t matrices = 1;
   bool stacked_a = false, stacked_b = false;  // or else one matrix serves all
+  FoldedNorm<Real> norm;
+  Moments* out_moments = nullptr;  // [m, n / kSlotColumns], if kHasMoments
 
   int64_t steps() const { return ceil_div(k * sizeof(In), 128); }
   int64_t b_rows() const { return kScaled ? round_up(n, 16) : n; }

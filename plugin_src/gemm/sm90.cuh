@@ -8,6 +8,8 @@
 //
 // A GEMM with few tiles and a large K is bound by what one SM can load. A cluster then splits K, and its first block
 // reduces the accumulators.
+//
+// Multicasting `a` to pairs of blocks gains only about 1% on common models, so every block loads its own.
 #pragma once
 
 #include <cmath>
@@ -39,14 +41,18 @@ struct alignas(16) Storage {
   static constexpr int kBlockScales = P::kBlockScaled ? Tile::kM : 4, kProducers = P::kBlockScaled ? 3 : 2;
   static constexpr int kStageBytes = (Tile::kM + Tile::kN) * 128 + 4 * kBlockScales;
   static constexpr int kOutBytes = Tile::kRows * Tile::kN * sizeof(Out);
-  static constexpr int kOutWidth = swizzle_width(Tile::kN * sizeof(Out));
+  // The results overwrite the residual, unless its elements have another size.
+  using Residual = typename P::Residual;
+  static constexpr int kResidualBytes = Tile::kRows * Tile::kN * sizeof(Residual);
+  static constexpr int kResidualOffset = P::kResidual && sizeof(Residual) != sizeof(Out) ? kOutBytes : 0;
+  static constexpr int kStagedBytes = kResidualOffset ? kOutBytes + kResidualBytes : kOutBytes;
   static constexpr int kStages =
-      std::min<int>(12, (kHopperShared - Tile::kGroups * (kOutBytes + 8 * Tile::kN) - 256) / kStageBytes);
+      std::min<int>(12, (kHopperShared - Tile::kGroups * (kStagedBytes + 8 * Tile::kN) - 256) / kStageBytes);
 
   struct {
     uint8_t a[Tile::kM * 128], b[Tile::kN * 128];
   } stages[kStages];
-  uint8_t out[Tile::kGroups][kOutBytes];
+  uint8_t out[Tile::kGroups][kStagedBytes];
   float block_scales[kStages][kBlockScales], bias[Tile::kGroups][Tile::kN], scale[Tile::kGroups][Tile::kN];
   Barrier full[kStages], empty[kStages], residual[Tile::kGroups];
 };
@@ -97,7 +103,7 @@ __device__ void produce(Store& shared, const CUtensorMap& map, const P& p, const
       full.arrive_and_expect_tx(bytes);
       uint8_t* to = role ? shared.stages[ring.stage].b : shared.stages[ring.stage].a;
       if constexpr (P::kImplicit) {
-        role ? p.load_b(map, full, to, row, step) : p.load_a(map, full, to, row, step);
+        role ? p.load_b(map, full, to, row, step) : p.load_a(map, full, to, row, Tile::kM, step);
       } else if (P::kBlockScaled && role == 2) {
         cute::SM90_BULK_COPY_G2S::copy(p.a_scales + step * p.scale_pitch() + row, reinterpret_cast<uint64_t*>(&full),
                                        shared.block_scales[ring.stage], bytes);
@@ -115,15 +121,18 @@ using Accumulators = typename Wgmma<typename P::In, Tile::kN>::Accumulator[Tile:
 template <class Tile, class P, class Store>
 __device__ void start_step(Accumulators<Tile, P>& acc, Store& shared, const Ring<Store::kStages>& ring, int row_offset,
                            int accumulate) {
-  const uint64_t a = tile_descriptor(shared.stages[ring.stage].a + row_offset * 128);
+  constexpr int kBox = P::kBoxBytes;
+  const uint64_t a = tile_descriptor<kBox>(shared.stages[ring.stage].a + row_offset * kBox);
   const uint64_t b = tile_descriptor(shared.stages[ring.stage].b);
   shared.full[ring.stage].wait(ring.phase);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab)
-      Wgmma<typename P::In, Tile::kN>::run(acc[slab], a + slab * 512 + 2 * k, b + 2 * k, accumulate | k);
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      const int byte = (32 * k / kBox * Tile::kM + 64 * slab) * kBox + 32 * k % kBox;
+      Wgmma<typename P::In, Tile::kN>::run(acc[slab], a + byte / 16, b + 2 * k, accumulate | k);
+    }
   }
   cute::warpgroup_commit_batch();
 }
@@ -156,17 +165,35 @@ __device__ void add_blocks(float (&totals)[Tile::kN / 2], Store& shared, Ring<St
   }
 }
 
+// Returns where a thread's pair of columns `j` lies in a warpgroup's staged tile. Row i is the thread's upper or lower
+// one in slab i / 2.
+template <class Tile, class T>
+__device__ T* staged_pair(uint8_t* staged, int first_row, int first_column, int i, int j) {
+  constexpr int kWidth = swizzle_width(Tile::kN * sizeof(T));
+  const int byte = 8 * j * sizeof(T);  // what the swizzle leaves alone stays a constant, which saves registers
+  return reinterpret_cast<T*>(staged + (i / 2 * 64 + i % 2 * 8) * kWidth + byte % 16 +
+                              swizzled<kWidth, Tile::kRows>(first_row, byte / 16 * 16 + first_column * sizeof(T)));
+}
+
+// Calls `move(box, column)` for each TMA box of such a tile.
+template <class Tile, class T, class Move>
+__device__ void for_each_box(uint8_t* staged, Move move) {
+  constexpr int kWidth = swizzle_width(Tile::kN * sizeof(T));
+  for (int byte = 0; byte < Tile::kN * sizeof(T); byte += kWidth) move(staged + byte * Tile::kRows, byte / sizeof(T));
+}
+
 template <class Tile, class P, class Store>
 __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtensorMap& residual_map, const P& p,
                         const Schedule& schedule, int group) {
   using Out = typename P::Out;
-  constexpr int kTurn = 1, kOwn = 3, kTeams = Tile::kTeams, kWidth = Store::kOutWidth;
-  constexpr int kBoxes = Tile::kN * sizeof(Out) / kWidth, kBoxColumns = kWidth / sizeof(Out);
+  using Residual = typename P::Residual;
+  constexpr int kTurn = 1, kOwn = 3, kTeams = Tile::kTeams;
+  constexpr bool kFolds = P::kFoldsIn || P::kFoldsResidual;
   constexpr int kColumnsEach = ceil_div(Tile::kN, 128);
   const int thread = threadIdx.x % 128, lane = thread % 32;
   const int first_row = thread / 32 * 16 + lane / 4, first_column = lane % 4 * 2;
   const int team = kTeams > 1 ? group / Tile::kSharers : 0, row_offset = (group - team * Tile::kSharers) * Tile::kRows;
-  uint8_t* staged = shared.out[group];
+  uint8_t *staged = shared.out[group], *staged_residual = staged + Store::kResidualOffset;
   Ring<Store::kStages> ring;
   int residual_phase = 0;
   const auto [first_tile, split] = schedule.start<Tile>();
@@ -178,27 +205,27 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
     const int row = place.row * Tile::kM + row_offset, column = place.column * Tile::kN;
     if (P::kResidual && thread == 0 && split == 0) {
       cute::tma_store_wait<0>();
-      shared.residual[group].arrive_and_expect_tx(Store::kOutBytes);
-      for (int box = 0; box < kBoxes; ++box) {
-        tma_load(residual_map, shared.residual[group], staged + box * Tile::kRows * kWidth, column + box * kBoxColumns,
-                 row, place.matrix);
-      }
+      shared.residual[group].arrive_and_expect_tx(Store::kResidualBytes);
+      for_each_box<Tile, Residual>(staged_residual, [&](uint8_t* box, int offset) {
+        tma_load(residual_map, shared.residual[group], box, column + offset, row, place.matrix);
+      });
     }
+    const auto own_row = [&](int i) { return row + i / 2 * 64 + i % 2 * 8 + first_row; };
     // Nothing uses these before the mainloop is done, so that it does not wait for them.
-    typename P::Real bias[kColumnsEach] = {};
+    typename P::Real bias[kColumnsEach] = {}, gain[kColumnsEach];
+    RowMoments<kFolds ? P::kFoldedChannels : 128> moments[2 * Tile::kSlabs];
     float scale[kColumnsEach], row_scale[Tile::kSlabs][2];
 #pragma unroll
     for (int i = 0; i < kColumnsEach; ++i) {
       const int n = min(column + thread + 128 * i, int(p.n) - 1);
       if (p.bias) bias[i] = p.bias[n];
       if constexpr (P::kScaled) scale[i] = p.column_scale(place.matrix, n);
+      if constexpr (P::kFoldsResidual) gain[i] = p.norm.gain[n];
     }
-    if constexpr (P::kScaled) {
 #pragma unroll
-      for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
-        row_scale[i / 2][i % 2] =
-            p.row_scale(place.matrix, min(row + i / 2 * 64 + i % 2 * 8 + first_row, int(p.m) - 1));
-      }
+    for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
+      if constexpr (P::kScaled) row_scale[i / 2][i % 2] = p.row_scale(place.matrix, min(own_row(i), int(p.m) - 1));
+      if constexpr (kFolds) moments[i].read(p.norm.moments, min(own_row(i), int(p.m) - 1));
     }
 
     Accumulators<Tile, P> acc;
@@ -230,7 +257,11 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
       if (thread + 128 * i >= Tile::kN) break;
       shared.bias[group][thread + 128 * i] = float(bias[i]);
       if constexpr (P::kScaled) shared.scale[group][thread + 128 * i] = p.alpha * scale[i];
+      if constexpr (P::kFoldsResidual) shared.scale[group][thread + 128 * i] = float(gain[i]);
     }
+    Standardizer norms[2 * Tile::kSlabs];
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kSlabs && kFolds; ++i) norms[i] = moments[i].standardizer(p.norm.epsilon);
     if (!P::kResidual && thread == 0) cute::tma_store_wait<0>();
     sync_threads(kOwn + group, 128);
     if constexpr (!P::kBlockScaled) {
@@ -245,35 +276,35 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
     }
     if (P::kResidual) shared.residual[group].wait(residual_phase), residual_phase ^= 1;
 
-    // Row i is the thread's upper or lower one in slab i / 2.
-    const auto staged_pair = [&](int i, int j) {
-      const int byte = 8 * j * sizeof(Out);  // what the swizzle leaves alone stays a constant, which saves registers
-      return reinterpret_cast<Out*>(
-          staged + (i / 2 * 64 + i % 2 * 8) * kWidth + byte % 16 +
-          swizzled<kWidth, Tile::kRows>(first_row, byte / 16 * 16 + first_column * sizeof(Out)));
-    };
+    const auto results_at = [&](int i, int j) { return staged_pair<Tile, Out>(staged, first_row, first_column, i, j); };
+    const int slots = min(Tile::kN, int(p.n) - column) / kSlotColumns;
+    Moments out_moments[2 * Tile::kSlabs];
     __half2 activated[2 * Tile::kSlabs][Tile::kN / 8];
 #pragma unroll
     for (int j = 0; j < Tile::kN / 8; ++j) {
       const auto biases = load<2>(&shared.bias[group][8 * j + first_column]);
       Vec<float, 2> scales;
-      if constexpr (P::kScaled) scales = load<2>(&shared.scale[group][8 * j + first_column]);
+      if constexpr (P::kScaled || P::kFoldsResidual) scales = load<2>(&shared.scale[group][8 * j + first_column]);
 #pragma unroll
       for (int i = 0; i < 2 * Tile::kSlabs; ++i) {
         Vec<float, 2> pair, residuals{};
-        if constexpr (P::kResidual) residuals = load_floats<2>(staged_pair(i, j));
+        if constexpr (P::kResidual)
+          residuals = load_floats<2>(staged_pair<Tile, Residual>(staged_residual, first_row, first_column, i, j));
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
           const int at = 4 * j + i % 2 * 2 + e;
           const float sum = P::kBlockScaled ? totals[at] : as_float(acc[i / 2][at]);
-          const float scale = P::kScaled ? row_scale[i / 2][i % 2] * scales[e] : 1.f;
-          pair[e] = P::kQuantizes ? fmaf(sum, scale, biases[e]) : P::epilogue(sum, scale, biases[e], residuals[e]);
+          const float scale = P::kScaled ? row_scale[i / 2][i % 2] * scales[e] : P::kFoldsIn ? norms[i].factor : 1.f;
+          if constexpr (P::kFoldsResidual)
+            residuals[e] = fmaf(residuals[e], norms[i].factor, norms[i].offset) * scales[e];
+          pair[e] = P::kQuantizes ? fmaf(sum, scale, biases[e]) : p.epilogue(sum, scale, biases[e], residuals[e]);
+          if (P::kHasMoments && 8 * j / kSlotColumns < slots) out_moments[i].add(pair[e]);
         }
         if constexpr (P::kQuantizes) {
           static_assert(P::kGelu);
           activated[i][j] = coarse_gelu(pair[0], pair[1]);
         } else {
-          store(staged_pair(i, j), convert<Out>(pair));
+          store(results_at(i, j), convert<Out>(pair));
         }
       }
     }
@@ -284,23 +315,26 @@ __device__ void consume(Store& shared, const CUtensorMap& out_map, const CUtenso
 #pragma unroll
         for (const __half2 pair : activated[i]) block.add(pair);
         const float scale = block.finish();
-        const int own = row + i / 2 * 64 + i % 2 * 8 + first_row;
-        if (lane % 4 == 0 && own < p.m) p.out_scales[place.column * p.scale_pitch() + own] = scale;
+        if (lane % 4 == 0 && own_row(i) < p.m) p.out_scales[place.column * p.scale_pitch() + own_row(i)] = scale;
 #pragma unroll
         for (int j = 0; j < Tile::kN / 8; j += 2) {
           const uint32_t four = block.quantize(activated[i][j], activated[i][j + 1]);
-          *reinterpret_cast<uint16_t*>(staged_pair(i, j)) = four,
-                                                      *reinterpret_cast<uint16_t*>(staged_pair(i, j + 1)) = four >> 16;
+          *reinterpret_cast<uint16_t*>(results_at(i, j)) = four;
+          *reinterpret_cast<uint16_t*>(results_at(i, j + 1)) = four >> 16;
         }
       }
     }
     cute::tma_store_fence();
     sync_threads(kOwn + group, 128);
     if (thread == 0) {
-      for (int box = 0; box < kBoxes; ++box) {
-        tma_store(out_map, staged + box * Tile::kRows * kWidth, column + box * kBoxColumns, row, place.matrix);
-      }
+      for_each_box<Tile, Out>(
+          staged, [&](uint8_t* box, int offset) { tma_store(out_map, box, column + offset, row, place.matrix); });
       cute::tma_store_arrive();
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Tile::kSlabs && P::kHasMoments; ++i) {
+      Moments* to = p.out_moments + (own_row(i) * p.n + column) / kSlotColumns;
+      out_moments[i].write(own_row(i) < p.m ? to : nullptr, slots);
     }
   }
   if (thread == 0) cute::tma_store_wait<0>();
@@ -371,20 +405,21 @@ void run(const P& p, cudaStream_t stream) {
   const Grid grid{std::min<int64_t>(tiles * splits, sm_count()), 128 * (Tile::kGroups + 1),
                   sizeof(Store) + inbox_bytes(splits, Tile::kAccumulatorBytes), splits};
   const auto result = [&](auto* data) {
-    return tensor_map(data, p.matrices, p.m, p.n, p.n, Tile::kRows, Store::kOutWidth);
+    return tensor_map(data, p.matrices, p.m, p.n, p.n, Tile::kRows, swizzle_width(Tile::kN * sizeof(*data)));
   };
   enqueue(gemm_kernel<Tile, P>, grid, stream, map_of_a(p, Tile::kM),
           tensor_map(p.b, p.stacked_b ? p.matrices : 1, p.b_rows(), p.k, p.k, Tile::kN, 128), result(p.out),
-          result(P::kResidual ? p.residual : p.out), p, schedule);
+          P::kResidual ? result(p.residual) : result(p.out), p, schedule);
 }
 
-// Estimates a tile's time in clock cycles, to rank the tiles. The numbers are fitted to Swin's GEMMs.
+// Estimates a tile's time in clock cycles, to rank the tiles. docs/performance.md says how well it does.
 template <class Tile, class P>
 double cost(const P& p) {
   const double tiles = double(p.matrices) * ceil_div(p.m, Tile::kM) * ceil_div(p.n, Tile::kN);
   const double rounds = std::ceil(tiles / sm_count()), steps = p.steps();
   const double loads = (0.5 + 1.8 * std::min(tiles / sm_count(), 1.)) * (std::min<int64_t>(Tile::kM, p.m) + Tile::kN);
-  const double mainloop = steps * std::max({Tile::kM * Tile::kN / 32., loads, P::kBlockScaled ? 2.8 * Tile::kN : 80.});
+  const double latency = P::kBlockScaled ? 2.8 * Tile::kN : P::kImplicit ? 260. * 128 / P::kBoxBytes : 80.;
+  const double mainloop = steps * std::max({Tile::kM * Tile::kN / 32., loads, latency});
   const double epilogue = (930 + Tile::kRows * Tile::kN * (P::kGelu ? 0.21 : 0.048)) * Tile::kSharers;
   if (Tile::kTeams == 1) return rounds * (mainloop + epilogue);
   return mainloop + epilogue + (rounds - 1) * std::max(mainloop, (mainloop + epilogue) / 2);
@@ -408,7 +443,7 @@ struct TileList {
 
 using AnyTile = TileList<Tile<2, 128, 1, 2>, Tile<2, 96, 1, 2>, Tile<1, 96, 1, 2>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>,
                          Tile<1, 256, 2, 1>, Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>,
-                         Tile<1, 128, 3, 1>, Tile<1, 96, 3, 1>>;
+                         Tile<1, 128, 3, 1>, Tile<1, 96, 3, 1>, Tile<1, 192, 3, 1>>;
 using BlockedTile = TileList<Tile<1, 192, 2, 1>, Tile<1, 128, 2, 1>, Tile<1, 96, 2, 1>, Tile<1, 128, 3, 1>,
                              Tile<1, 96, 3, 1>, Tile<1, 64, 1, 2>, Tile<1, 32, 1, 2>>;
 using QuantizingTile =

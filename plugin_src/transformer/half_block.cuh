@@ -1,6 +1,7 @@
 // The host code that the plugins for the two halves of a transformer block share. Each computes residual +
 // second(...(first(LayerNorm(x)))), in one fused launch or unfused, op by op. There is a norm only if kNormalizes, and
-// a residual only if kResidual. With kAddsInput the residual is x.
+// a residual only if kResidual. With kAddsInput the residual is x. With kMoments, a second result holds the moments of
+// the first one's rows.
 //
 // A linear layer has scales only in 8 bits. `call.panels` and `call.vectors` are there only if kFused, and are laid out
 // as sm90_fused.cuh describes.
@@ -38,7 +39,7 @@ template <class E>
 struct HalfBlock {
   static constexpr bool kScaled = sizeof(E) == 1;
   static constexpr int kFirstFeatures = kNormalizes ? kNormalizedIn : 0,
-                       kSecondFeatures = kResidual ? kWithResidual : 0;
+                       kSecondFeatures = (kResidual ? kWithResidual : 0) | (kMoments ? kWritesMoments : 0);
   struct Linear {
     const Tensor &weight, &bias, &scales;
   };
@@ -48,6 +49,7 @@ struct HalfBlock {
   const T* x = call.x.as<T>();
   const T* residual = kAddsInput ? x : call.residual.as<T>();
   T* out = call.out.as<T>();
+  Moments* moments = kMoments ? call.outputs[1].as<Moments>() : nullptr;
   int64_t rows = call.x.rows();
   Linear first_layer{call.first_weight, call.first_bias, call.first_scales};
   Linear second_layer{call.second_weight, call.second_bias, call.second_scales};
@@ -65,8 +67,11 @@ struct HalfBlock {
   template <int kFeatures, class Out>
   GemmProblem<E, Out, kFeatures, T> problem(const Linear& layer, const E* from, const float* scales, Out* to, int64_t n,
                                             int64_t k, const Out* residual = nullptr) const {
-    return {from,   layer.weight.template as<E>(),    to, rows, n, k, layer.bias.template as<T>(), residual, true,
-            scales, layer.scales.template as<float>()};
+    GemmProblem<E, Out, kFeatures, T> p{
+        from,   layer.weight.template as<E>(),    to, rows, n, k, layer.bias.template as<T>(), residual, true,
+        scales, layer.scales.template as<float>()};
+    p.out_moments = moments;
+    return p;
   }
 
   // Runs a GEMM on the rows of `source`.

@@ -109,11 +109,13 @@ struct RowPair {
           __ldcg(reinterpret_cast<const uint4*>(at<kChannels>(x, i % 2, column + i / 2 * 32)));
     }
   }
+  // Returns the values with their residual.
   template <int kChannels, bool kResidual, class T>
-  __device__ void write(T* out, int half, int column, Vec<float, 8> values, const Vec<T, 8>& residual) const {
+  __device__ Vec<float, 8> write(T* out, int half, int column, Vec<float, 8> values, const Vec<T, 8>& residual) const {
 #pragma unroll
     for (int i = 0; i < 8 && kResidual; ++i) values[i] += float(residual[i]);
     if (index[half] >= 0) store_global(at<kChannels>(out, half, column), convert<T>(values));
+    return values;
   }
 };
 

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import pipeline
+from pipeline.accuracy.cpu import CpuModel
 from pipeline.base.errors import ConfigError
-from tests.harness import Model, double, dynamic, forms, needs_rtx, noise, precisions
+from tests.harness import Model, double, dynamic, error_of, forms, lower, needs_rtx, noise, precisions
 
 lengths = st.sampled_from([1, 7, 16, 63, 64, 65, 130, 197])
 LOWEST = float(np.finfo(np.float32).min)
@@ -173,3 +174,17 @@ def test_the_native_form_builds(tmp_path):
 def test_refusals(tmp_path, attrs, shapes, message):
     with pytest.raises(ConfigError, match=message):
         pipeline.validate(attention("fp32", attrs, **{s: noise(shape) for s, shape in shapes.items()}).write(tmp_path))
+
+
+@pytest.mark.parametrize("form", ["simulated", pytest.param("plugin", marks=pytest.mark.gpu)])
+def test_odd_heads_are_padded_through_the_weights_around_them(tmp_path, form):
+    shapes = {"qkv.weight": (270, 64), "qkv.bias": (270,), "y.weight": (64, 90)}
+    x, weights = noise((2, 50, 64), "fp16"), {name: noise(shape, "fp16", scale=0.15) for name, shape in shapes.items()}
+    heads = {"name": "heads", "op": "attention", "attrs": {"heads": 3, "joined": "qkv"}}
+    model = Model([{"name": "qkv", "op": "linear"}, heads, {"name": "y", "op": "linear"}], {"x": x}, weights, "fp16")
+    network = lower(pipeline.validate(model.write(tmp_path)).network, "cuda")
+    assert network.nodes[1].kernel.constants["kHeadDim"] == 32
+    first, bias, second = map(double, weights.values())
+    expected = pytorch(*functional.linear(double(x), first, bias).chunk(3, -1), 3) @ second.numpy().T
+    (found,) = model.results(form)[0] if form == "plugin" else CpuModel(network)(x=x).values()
+    assert error_of(found, expected) < 2e-3

@@ -112,3 +112,11 @@ def test_is_one_launch_that_compiles(tmp_path, groups, source):
     model, _ = case("fp16", 2, (8, 8, groups), (5, 6), (3, 3), PLAIN, biased=True, epilogue=True)
     compiled = pipeline.compile(model.write(tmp_path, backend="cuda", builder={"architectures": ["sm_80"]}))
     assert [node.kernel.source for node in compiled.network.nodes] == [source]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [(32, 256, 1), (96, 192, 1)])
+def test_pixels_that_fill_half_a_step(channels):
+    for kernel in [(3, 3), (2, 2)]:
+        model, expected = case("fp16", 3, channels, (33, 35), kernel, PLAIN, biased=True, epilogue=True)
+        model.check("plugin", expected)

@@ -8,7 +8,7 @@ from tests.harness import double, forms, noise, one_op, precisions
 
 @forms
 @precisions
-@pytest.mark.parametrize("channels", [13, 96, 1000, 8192])
+@pytest.mark.parametrize("channels", [13, 96, 1000, 8192, 40_008])
 @given(rows=st.integers(1, 70), biased=st.booleans())
 def test_agrees_with_pytorch(form, precision, channels, rows, biased):
     x, weight = noise((rows, channels), precision), noise((channels,), precision)

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline.accuracy.cpu import CpuModel
 from tests.frontends.models import config_for, from_text, imported, kinds
-from tests.harness import dynamic, forms, lower, needs_rtx, noise, one_op
+from tests.harness import dynamic, error_of, forms, lower, needs_rtx, noise, one_op
 
 
 def exact(*arrays):
@@ -126,3 +127,13 @@ def test_mistakes_are_refused(tmp_path, node, message):
     path = from_text(tmp_path, f"g (float[3, 4] x) => (float[] y) {{ y = {node} }}")
     with pytest.raises(pipeline.ConfigError, match=message):
         pipeline.validate(config_for(path))
+
+
+@pytest.mark.parametrize("form", ["simulated", pytest.param("plugin", marks=pytest.mark.gpu)])
+def test_a_matmul_takes_the_transposes_before_it(tmp_path, form):
+    x, y = noise((2, 3, 24, 9), "fp16"), noise((2, 3, 17, 24), "fp16")
+    model = one_op("Einsum", [x, y], {"equation": "bhdi,bhjd->bhij"}, precision="fp16")
+    network = lower(pipeline.validate(model.write(tmp_path)).network, "cuda")
+    assert [node.kernel.source for node in network.nodes] == ["matmul"]
+    (found,) = model.results(form)[0] if form == "plugin" else CpuModel(network)(**model.inputs).values()
+    assert error_of(found, np.einsum("bhdi,bhjd->bhij", np.float64(x), np.float64(y))) < 2e-3

@@ -69,19 +69,20 @@ struct WindowStarts {
   }
 };
 
-// Describes images [batch, height, width, channels] in im2col mode. A box holds 128 bytes of channels, for one tap of
+// Describes images [batch, height, width, channels] in im2col mode. A box holds `box_bytes` of channels, for one tap of
 // each of `box_pixels` consecutive windows.
 template <class T>
-CUtensorMap im2col_map(const T* data, int64_t batch, WindowStarts y, WindowStarts x, int64_t channels, int box_pixels) {
+CUtensorMap im2col_map(const T* data, int64_t batch, WindowStarts y, WindowStarts x, int64_t channels, int box_pixels,
+                       int box_bytes) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   const cuuint64_t shape[] = {cuuint64_t(channels), cuuint64_t(x.length), cuuint64_t(y.length), cuuint64_t(batch)};
   const cuuint64_t pixel = channels * sizeof(T), strides[] = {pixel, pixel * x.length, pixel * x.length * y.length};
   const int lower[] = {x.first, y.first}, upper[] = {x.past_last_pixel(), y.past_last_pixel()};
   const cuuint32_t steps[] = {1, cuuint32_t(x.stride), cuuint32_t(y.stride), 1};
   CUtensorMap map;
-  require(encode(&map, kTmaType<T>, 4, const_cast<T*>(data), shape, strides, lower, upper, 128 / sizeof(T), box_pixels,
-                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, tma_swizzle(128), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
+  require(encode(&map, kTmaType<T>, 4, const_cast<T*>(data), shape, strides, lower, upper, box_bytes / sizeof(T),
+                 box_pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, tma_swizzle(box_bytes),
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
           "cuTensorMapEncodeIm2col refused a tensor");
   return map;
 }

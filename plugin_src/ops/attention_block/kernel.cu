@@ -40,8 +40,8 @@ struct Plan : HalfBlock<Q> {
 #if PIPELINE_HOPPER
     if constexpr (kFused && sizeof(E)) {
       if (runs_fused)
-        return run_fused<fused::Attention<T, E, kChannels, kWindow, kNormalizes, kResidual, kCosine>>(
-            attended, windows.count, windows, bias, call.attrs.scale);
+        return run_fused<fused::Attention<T, E, kChannels, kWindow, kNormalizes, kResidual, kCosine, kMoments>>(
+            attended, windows.count, windows, bias, call.attrs.scale, moments);
     }
 #endif
     multiply(input(), first(), tactic.first, scratch);

@@ -3,17 +3,20 @@
 // gemm/dispatch.cuh chooses the kernel.
 //
 // Rows that are normalised or quantised go through the workspace, unless they are few. The LayerNorm quantises as it
-// writes.
+// writes. With kFoldsInput or kFoldsResidual, a LayerNorm of kFoldedChannels is folded into the GEMM instead, and with
+// kMoments a second result holds the moments of the first one's rows: see norm/moments.cuh.
 #include "gemm/dispatch.cuh"
+
+constexpr int kFeatures = (kGelu ? kWithGelu : 0) | (kResidual ? kWithResidual : 0) | (kChannels ? kNormalizedIn : 0) |
+                          (kFoldsInput ? kFoldedIn : 0) | (kFoldsResidual ? kFoldedResidual : 0) |
+                          (kMoments ? kWritesMoments : 0);
 
 template <class E = Q>
 struct Plan {
   const Call& call;
   GemmTactic tactic;
   Workspace workspace;
-  GemmProblem<E, T, (kGelu ? kWithGelu : 0) | (kResidual ? kWithResidual : 0) | (kChannels ? kNormalizedIn : 0), T,
-              Epilogue>
-      p;
+  GemmProblem<E, T, kFeatures, T, Epilogue, kFoldedChannels> p;
   void* scratch;
 
   Plan(const Call& call, GemmTactic tactic) : call(call), tactic(tactic), workspace(call.workspace) {
@@ -22,6 +25,8 @@ struct Plan {
          call.bias.as<T>(), call.residual.as<T>(), true};
     if (sizeof(E) == 1 || kChannels) p.a = workspace.take<E>(p.m * p.k);
     if (sizeof(E) == 1) p.a_scales = workspace.take<float>(p.m), p.b_scales = call.scales.as<float>();
+    p.norm = {call.moments.as<Moments>(), call.gain.as<T>(), call.attrs.epsilon};
+    if (kMoments) p.out_moments = call.outputs[1].as<Moments>();
     scratch = workspace.take<char>(gemm_workspace(p, tactic));
   }
 
