@@ -29,7 +29,18 @@ def main(
         raise typer.Exit(MachineError.exit_code)
     import torch
 
-    from benchmarks import attention, channels_last, convolutions, generated, host, networks, ops, selection, swin
+    from benchmarks import (
+        attention,
+        channels_last,
+        convolutions,
+        generated,
+        host,
+        layers,
+        networks,
+        ops,
+        selection,
+        swin,
+    )
 
     patterns = [form for word in only.replace(",", " ").split() or ["*"] for form in (word, f"{word}[/-]*")]
 
@@ -37,7 +48,7 @@ def main(
         return [case for case in cases if any(fnmatch.fnmatch(str(case), pattern) for pattern in patterns)]
 
     single_ops = [*attention.CASES, *convolutions.CASES, *selection.CASES, *ops.CASES]
-    exported = [*generated.CASES, *channels_last.CASES]
+    exported = [*generated.CASES, *channels_last.CASES, *layers.CASES]
     every_case = [*swin.CASES, *networks.CASES, *exported, *single_ops, *host.CASES]
     if not chosen(every_case):
         raise typer.BadParameter(f"'{only}' matches none of {', '.join(map(str, every_case))}")

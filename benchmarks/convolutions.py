@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from benchmarks.measure import graph_timer
+from benchmarks.measure import repeated_timer
 from benchmarks.ops import Setup, case_of, random_values
 
 
@@ -17,7 +17,7 @@ def _beside_pytorch(
     """`peer` takes the inputs, and then the weights."""
     operands = [*inputs, *weights.values()]
     expected = peer(*(operand.double() for operand in operands))
-    timers = {"PyTorch": graph_timer(lambda: peer(*operands))}
+    timers = {"PyTorch": repeated_timer(lambda: peer(*operands))}
     return Setup(op, attrs, inputs, [expected], 2e-3, timers, {f"y.{slot}": value for slot, value in weights.items()})
 
 

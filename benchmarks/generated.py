@@ -4,17 +4,20 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 import yaml
 from torch.nn import functional
 
 import pipeline
-from benchmarks.measure import Result, checked, engine_timer, graph_timer, medians, relative_error
+from benchmarks.measure import Result, checked, kernels_timer, medians, relative_error, repeated_timer
 from benchmarks.models import Function, export
 from pipeline.stages.build import start_engine
 
 Shape = tuple[int, ...]
+LIMITS = {"fp16": 2e-3, "int8": 0.04, "fp8": 0.08}
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,12 @@ class Case:
     function: Callable[..., torch.Tensor]
     shapes: Sequence[Shape]
     group: str = "generated"
+    precision: str = "fp16"
+    """The peer is fp16 in every case."""
 
     def __str__(self) -> str:
-        return f"{self.group}/{self.label},{'x'.join(map(str, self.shapes[0]))}"
+        suffix = "" if self.precision == "fp16" else f":{self.precision}"
+        return f"{self.group}/{self.label},{'x'.join(map(str, self.shapes[0]))}{suffix}"
 
 
 def _cases(label: str, function: Callable[..., torch.Tensor], *inputs: Shape | list[Shape]) -> list[Case]:
@@ -73,14 +79,21 @@ def run(cases: Sequence[Case], scratch: Path) -> Iterator[Result]:
         torch.manual_seed(0)
         inputs = {f"x{i}": torch.randn(shape, dtype=torch.half, device="cuda") for i, shape in enumerate(case.shapes)}
         expected = case.function(*(x.double() for x in inputs.values()))
+        case.function(*inputs.values())  # so that it makes its weights before it is traced
         path = export(Function(case.function), inputs, ["y"], {}, scratch / "generated.onnx")
-        config = {"onnx": path.name, "backend": "cuda", "precision": "fp16"}
+        config: dict[str, Any] = {"onnx": path.name, "backend": "cuda", "precision": case.precision}
+        if case.precision != "fp16":
+            np.savez(scratch / "samples.npz", **dict[str, Any]({name: x.cpu().numpy() for name, x in inputs.items()}))
+            config["calibration"] = {"data": "samples.npz"}
         (scratch / "generated.yaml").write_text(yaml.safe_dump(config))
         compiled = pipeline.compile(scratch / "generated.yaml")
         engine = start_engine(compiled)
-        error = checked(relative_error(engine(**inputs)["y"], expected), 2e-3, str(case))
-        peer = graph_timer(functools.partial(case.function, *inputs.values()))
-        times = medians({"ours": engine_timer(engine, inputs), "peer": peer})
+        error = checked(relative_error(engine(**inputs)["y"], expected), LIMITS[case.precision], str(case))
+        peer = repeated_timer(functools.partial(case.function, *inputs.values()))
+        times = medians({"ours": kernels_timer(engine, inputs), "peer": peer})
         moved = sum(x.nbytes for x in inputs.values()) + compiled.network.outputs["y"].nbytes({})
-        notes = {"launches": len(compiled.network.nodes), "GB/s": round(moved / times["ours"] / 1e6)}
+        notes = {
+            "kernels": "+".join(node.kind for node in compiled.network.nodes),
+            "GB/s": round(moved / times["ours"] / 1e6),
+        }
         yield Result(str(case), times["ours"], "PyTorch", times["peer"], error, notes)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import statistics
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -13,6 +14,8 @@ import torch
 from pipeline.runtime.engine import Engine
 
 WARMUP, RUNS, ROUNDS = 10, 40, 6
+REPEATS = 10
+"""A single op runs this many times in one graph."""
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,16 @@ def kernels_timer(engine: Engine, inputs: Mapping[str, Any]) -> Timer:
 
     def time() -> list[float]:
         with engine.prepared(inputs) as (program, pointers, scratch, stream):
-            graph = stream.capture(lambda: [program.enqueue(pointers, scratch, stream) for _ in range(WARMUP)])  # type: ignore[func-returns-value]
-            return [milliseconds / WARMUP for milliseconds in stream.time(lambda: stream.launch(graph), 1, 5)]
+            graph = stream.capture(lambda: [program.enqueue(pointers, scratch, stream) for _ in range(REPEATS)])  # type: ignore[func-returns-value]
+            return [milliseconds / REPEATS for milliseconds in stream.time(lambda: stream.launch(graph), 1, 5)]
 
     return time
 
 
-def stream_timer(function: Callable[[], object]) -> Timer:
+def stream_timer(function: Callable[[], object], warmup: int = WARMUP, runs: int = RUNS) -> Timer:
     def time() -> list[float]:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS + 1)]
-        for _ in range(WARMUP):
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(runs + 1)]
+        for _ in range(warmup):
             function()
         events[0].record()
         for event in events[1:]:
@@ -76,8 +79,8 @@ def wall_timer(call: Callable[[], object], calls: int, samples: int = 8) -> Time
     return lambda: [once() for _ in range(math.ceil(samples / calls))]
 
 
-def graph_timer(function: Callable[[], object]) -> Timer:
-    """Times a PyTorch function as `Engine.time` does an engine: one CUDA graph, replayed between events."""
+def _captured(function: Callable[[], object]) -> Callable[[], None]:
+    """Returns a function that replays this one as a CUDA graph."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -85,7 +88,19 @@ def graph_timer(function: Callable[[], object]) -> Timer:
             function()
     with torch.cuda.graph(graph, stream=stream):
         function()
-    return stream_timer(lambda _owns_the_tensors=function: graph.replay())  # type: ignore[misc]
+    return lambda _owns_the_tensors=function: graph.replay()  # type: ignore[misc]
+
+
+def graph_timer(function: Callable[[], object]) -> Timer:
+    """Times a PyTorch function as `Engine.time` does an engine: one CUDA graph, replayed between events."""
+    return stream_timer(_captured(function))
+
+
+def repeated_timer(function: Callable[[], object]) -> Timer:
+    """Times a PyTorch function as `kernels_timer` does an engine. The host is slower than one short kernel."""
+    graph = _captured(lambda: deque((function() for _ in range(REPEATS)), 0))
+    time = stream_timer(graph, warmup=1, runs=5)
+    return lambda: [milliseconds / REPEATS for milliseconds in time()]
 
 
 def profiler_timer(function: Callable[[], object]) -> Timer:

@@ -112,12 +112,13 @@ class Model:
         return export(self.module, self.inputs(), self.outputs, axes, path, exporter, self.opset)
 
 
-def _fixed(module: torch.nn.Module, side: int, *outputs: str) -> Model:
+def fixed(module: torch.nn.Module, side: int, *outputs: str) -> Model:
     """Describes a model whose export takes one size of image."""
     return Model(module, {"image": ("batch", 3, side, side)}, outputs or ("logits",))
 
 
-def _resizable(module: torch.nn.Module, side: int, *outputs: str) -> Model:
+def resizable(module: torch.nn.Module, side: int, *outputs: str) -> Model:
+    """Describes a model whose export takes any size of image."""
     shapes = {"image": ("batch", 3, "height", "width")}
     return Model(module, shapes, outputs or ("logits",), {"height": side, "width": side})
 
@@ -143,7 +144,7 @@ def _stages(first: int, last: int) -> list[str]:
 def vit(tiny: bool) -> Model:
     sizes = _ENCODER | {"image_size": 32, "patch_size": 8, "num_labels": 10} if tiny else {"num_labels": 1000}
     config = hf.ViTConfig(**sizes)
-    return _fixed(hf.ViTForImageClassification(config), config.image_size)
+    return fixed(hf.ViTForImageClassification(config), config.image_size)
 
 
 def dinov2(tiny: bool) -> Model:
@@ -151,20 +152,23 @@ def dinov2(tiny: bool) -> Model:
     if tiny:
         sizes = {"hidden_size": 32, "num_attention_heads": 2, "image_size": 70, "num_hidden_layers": 2}
     module = hf.Dinov2Model(hf.Dinov2Config(**sizes, patch_size=14))
-    return _resizable(module, 56 if tiny else 224, "last_hidden_state", "pooler_output")
+    return resizable(module, 56 if tiny else 224, "last_hidden_state", "pooler_output")
 
 
 def clip(tiny: bool) -> Model:
     sizes = _ENCODER | {"image_size": 32, "patch_size": 8, "projection_dim": 16} if tiny else {}
     config = hf.CLIPVisionConfig(**sizes)
-    return _fixed(hf.CLIPVisionModelWithProjection(config), config.image_size, "image_embeds")
+    return fixed(hf.CLIPVisionModelWithProjection(config), config.image_size, "image_embeds")
+
+
+def text_model(module: torch.nn.Module, tokens: int) -> Model:
+    shapes = dict.fromkeys(("input_ids", "attention_mask"), ("batch", "sequence"))
+    return Model(module, shapes, ("last_hidden_state", "pooler_output"), {"sequence": tokens})
 
 
 def _text(tiny: bool, sizes: Mapping[str, int]) -> Model:
     limits = {"vocab_size": VOCABULARY, "max_position_embeddings": 64} if tiny else {}
-    module = hf.BertModel(hf.BertConfig(**sizes, **limits))
-    shapes = dict.fromkeys(("input_ids", "attention_mask"), ("batch", "sequence"))
-    return Model(module, shapes, ("last_hidden_state", "pooler_output"), {"sequence": 12 if tiny else 128})
+    return text_model(hf.BertModel(hf.BertConfig(**sizes, **limits)), 12 if tiny else 128)
 
 
 def bert(tiny: bool) -> Model:
@@ -188,7 +192,7 @@ def whisper(tiny: bool) -> Model:
 
 def resnet(tiny: bool) -> Model:
     sizes = {"layers": (2, 1, 1, 1), "channels": (8, 8, 16, 16), "base_width": 128, "num_classes": 10} if tiny else {}
-    return _resizable(timm.create_model("resnet50", **sizes), 64 if tiny else 224)
+    return resizable(timm.create_model("resnet50", **sizes), 64 if tiny else 224)
 
 
 def resnet_dcn(tiny: bool) -> Model:
@@ -198,7 +202,7 @@ def resnet_dcn(tiny: bool) -> Model:
 
 def convnext(tiny: bool) -> Model:
     sizes = {"depths": (1, 1, 1, 1), "dims": (16, 32, 32, 64), "num_classes": 10} if tiny else {}
-    return _resizable(timm.create_model("convnext_tiny", **sizes), 64 if tiny else 224)
+    return resizable(timm.create_model("convnext_tiny", **sizes), 64 if tiny else 224)
 
 
 def efficientnet(tiny: bool) -> Model:
@@ -206,28 +210,28 @@ def efficientnet(tiny: bool) -> Model:
     family = torchvision.models.efficientnet
     blocks, last = family._efficientnet_conf("efficientnet_b0", **sizes)
     module = family.EfficientNet(blocks, 0.2, num_classes=sizes.get("num_classes", 1000), last_channel=last)
-    return _resizable(module, 64 if tiny else 224)
+    return resizable(module, 64 if tiny else 224)
 
 
 def mobilenetv3(tiny: bool) -> Model:
     if not tiny:
-        return _resizable(torchvision.models.mobilenet_v3_large(), 224)
+        return resizable(torchvision.models.mobilenet_v3_large(), 224)
     family = torchvision.models.mobilenetv3
     rows = [(16, 3, 16, 16, False, "RE", 1), (16, 3, 48, 24, True, "RE", 2), (24, 5, 72, 24, True, "HS", 1)]
     blocks = [family.InvertedResidualConfig(*row, dilation=1, width_mult=1) for row in rows]
-    return _resizable(family.MobileNetV3(blocks, last_channel=64, num_classes=10), 64)
+    return resizable(family.MobileNetV3(blocks, last_channel=64, num_classes=10), 64)
 
 
 def swinv2(tiny: bool) -> Model:
     sizes = {"img_size": 32, "window_size": 4, "embed_dim": 32, "depths": (2, 1), "num_heads": (1, 2)}
     module = timm.create_model("swinv2_tiny_window8_256", **(sizes | {"num_classes": 10} if tiny else {}))
-    return _fixed(module, 32 if tiny else 256)
+    return fixed(module, 32 if tiny else 256)
 
 
 def swin2sr(tiny: bool) -> Model:
     sizes = {"image_size": 16, "embed_dim": 32, "depths": [2], "num_heads": [2], "window_size": 4} if tiny else {}
     config = hf.Swin2SRConfig(**sizes)
-    return _resizable(hf.Swin2SRForImageSuperResolution(config), config.image_size, "reconstruction")
+    return resizable(hf.Swin2SRForImageSuperResolution(config), config.image_size, "reconstruction")
 
 
 def _swin(tiny: bool, depths: list[int]) -> Any:
@@ -241,7 +245,7 @@ def _swin(tiny: bool, depths: list[int]) -> Any:
 
 def swin_backbone(tiny: bool) -> Model:
     config = _swin(tiny, [2, 1])
-    return _resizable(hf.SwinBackbone(config), 72 if tiny else 512, *config.out_features)
+    return resizable(hf.SwinBackbone(config), 72 if tiny else 512, *config.out_features)
 
 
 def upernet(tiny: bool) -> Model:
@@ -253,7 +257,7 @@ def upernet(tiny: bool) -> Model:
         )
     sizes = {"hidden_size": 16, "num_labels": 5} if tiny else {"num_labels": 150}
     config = hf.UperNetConfig(backbone_config=backbone, use_auxiliary_head=False, **sizes)
-    return _fixed(hf.UperNetForSemanticSegmentation(config), 96 if tiny else 384)
+    return fixed(hf.UperNetForSemanticSegmentation(config), 96 if tiny else 384)
 
 
 def mask2former(tiny: bool) -> Model:
@@ -262,33 +266,33 @@ def mask2former(tiny: bool) -> Model:
     sizes |= {"encoder_layers": 1, "decoder_layers": 3, "num_labels": 5}
     config = hf.Mask2FormerConfig(backbone_config=_swin(tiny, [1] * 4), **(sizes if tiny else {"num_labels": 80}))
     module = hf.Mask2FormerForUniversalSegmentation(config)
-    return _fixed(module, 128 if tiny else 384, "class_queries_logits", "masks_queries_logits")
+    return fixed(module, 128 if tiny else 384, "class_queries_logits", "masks_queries_logits")
 
 
 def detr(tiny: bool) -> Model:
     backbone = hf.ResNetConfig(**(_RESNET if tiny else {}), out_features=["stage4"])
     config = hf.DetrConfig(backbone_config=backbone, num_labels=5 if tiny else 91, **(_DETECTOR if tiny else {}))
-    return _resizable(hf.DetrForObjectDetection(config), 96 if tiny else 800, "logits", "pred_boxes")
+    return resizable(hf.DetrForObjectDetection(config), 96 if tiny else 800, "logits", "pred_boxes")
 
 
 def deformable_detr(tiny: bool) -> Model:
     backbone = hf.ResNetConfig(**(_RESNET if tiny else {}), out_features=_stages(2, 4))
     sizes = _DETECTOR | {"d_model": 64, "num_labels": 5} if tiny else {"num_labels": 91}
     config = hf.DeformableDetrConfig(backbone_config=backbone, disable_custom_kernels=True, **sizes)
-    return _fixed(hf.DeformableDetrForObjectDetection(config), 96 if tiny else 800, "logits", "pred_boxes")
+    return fixed(hf.DeformableDetrForObjectDetection(config), 96 if tiny else 800, "logits", "pred_boxes")
 
 
 def rt_detr(tiny: bool) -> Model:
     backbone = hf.RTDetrResNetConfig(**(_RESNET if tiny else {}), out_features=_stages(2, 4))
     sizes = _DETECTOR | {"encoder_hidden_dim": 32, "encoder_in_channels": [32, 64, 64], "decoder_in_channels": [32] * 3}
     config = hf.RTDetrConfig(backbone_config=backbone, num_labels=5 if tiny else 80, **(sizes if tiny else {}))
-    return _resizable(hf.RTDetrForObjectDetection(config), 96 if tiny else 640, "logits", "pred_boxes")
+    return resizable(hf.RTDetrForObjectDetection(config), 96 if tiny else 640, "logits", "pred_boxes")
 
 
 def yolo(tiny: bool) -> Model:
     """With statistics from a smaller image, the scores of larger ones would all round to 1, and tie in NMS."""
     module = Yolo(width=8, depth=1, classes=3, most=5) if tiny else Yolo(width=32, depth=2, classes=80, most=20)
-    return _resizable(module, 224 if tiny else 640, "boxes", "scores", "detections")
+    return resizable(module, 224 if tiny else 640, "boxes", "scores", "detections")
 
 
 ARCHITECTURES: dict[str, Callable[[bool], Model]] = {
@@ -332,6 +336,13 @@ def seed(module: torch.nn.Module, example: Callable[[], object]) -> None:
         example()
 
 
+def seeded(model: Model) -> Model:
+    """Returns the model ready for inference, with the weights that `seed` gives it."""
+    seed(model.module.eval(), lambda: model.run(model.inputs(batch=1)))
+    model.module.requires_grad_(False)
+    return model
+
+
 def build(name: str, tiny: bool = True, pretrained: Path | None = None) -> Model:
     """Returns the model on the CPU in float32.
 
@@ -339,14 +350,13 @@ def build(name: str, tiny: bool = True, pretrained: Path | None = None) -> Model
     """
     torch.manual_seed(0)
     model = ARCHITECTURES[name](tiny)
-    model.module.eval()
     if pretrained is None:
-        seed(model.module, lambda: model.run(model.inputs(batch=1)))
-    elif isinstance(model.module, hf.PreTrainedModel):
+        return seeded(model)
+    if isinstance(model.module, hf.PreTrainedModel):
         model = replace(model, module=type(model.module).from_pretrained(pretrained, dtype=torch.float32))
     else:
         model.module.load_state_dict(load_file(pretrained / "model.safetensors"))
-    model.module.requires_grad_(False)
+    model.module.eval().requires_grad_(False)
     return model
 
 

@@ -17,12 +17,11 @@ from benchmarks.measure import (
     Result,
     Timer,
     checked,
-    engine_timer,
-    graph_timer,
     kernels_timer,
     medians,
     profiler_timer,
     relative_error,
+    repeated_timer,
     stream_timer,
 )
 from pipeline.stages.build import start_engine
@@ -57,7 +56,7 @@ def random_values(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tens
 def _copy(x: torch.Tensor) -> dict[str, Timer]:
     """A large copy is slower inside a CUDA graph, and a small one faster. The better time counts."""
     copy = functools.partial(torch.empty_like(x).copy_, x)
-    timers = graph_timer(copy), stream_timer(copy)
+    timers = repeated_timer(copy), stream_timer(copy)
     return {"device-to-device copy": lambda: min((timer() for timer in timers), key=statistics.median)}
 
 
@@ -82,8 +81,8 @@ def matmul_int8(m: int, n: int, k: int) -> Setup:
     x, y, scale = random_values(m, k, dtype=torch.int8), random_values(n, k, dtype=torch.int8), 150 * k**0.5
     halves = random_values(m, k), random_values(n, k).T
     timers = {
-        "cuBLAS fp16": graph_timer(lambda: torch.matmul(*halves)),
-        "torch._int_mm": graph_timer(lambda: torch._int_mm(x, y.T)),
+        "cuBLAS fp16": repeated_timer(lambda: torch.matmul(*halves)),
+        "torch._int_mm": repeated_timer(lambda: torch._int_mm(x, y.T)),
     }
     attrs = {"transpose_y": True, "scale_x": 1, "scale_y": 1, "scale_out": scale}
     return Setup("matmul", attrs, [x, y], [(x.double() @ y.double().T / scale).round().clamp(-128, 127)], 1e-3, timers)
@@ -100,7 +99,7 @@ def matmul(
     left, right = x.mT if flags[0] else x, y.mT if flags[1] else y
     attrs = {"transpose_x": flags[0], "transpose_y": flags[1], "alpha": 0.5}
     expected = 0.5 * left.double() @ right.double()
-    return Setup("matmul", attrs, [x, y], [expected], 1e-2, {"cuBLAS": graph_timer(lambda: left @ right)})
+    return Setup("matmul", attrs, [x, y], [expected], 1e-2, {"cuBLAS": repeated_timer(lambda: left @ right)})
 
 
 def split(shape: tuple[int, ...], axis: int, sections: list[int], dtype: torch.dtype = torch.float16) -> Setup:
@@ -114,6 +113,16 @@ def reverse_roll(batch: int, side: int, channels: int, window: int, dtype: torch
     image = x.view(batch, across, across, window, window, channels).transpose(2, 3).reshape(batch, side, side, channels)
     attrs = {"window_size": window, "input_resolution": side, "shift_size": 3}
     return Setup("reverse_roll", attrs, [x], [image.roll((3, 3), (1, 2)).flatten(1, 2)], 0, _copy(x))
+
+
+def patch_merging(batch: int, side: int, channels: int) -> Setup:
+    x = random_values(batch, side * side, channels)
+
+    def peer() -> torch.Tensor:
+        patches = x.view(batch, side // 2, 2, side // 2, 2, channels).permute(0, 1, 3, 4, 2, 5)
+        return patches.reshape(batch, -1, 4 * channels)
+
+    return Setup("patch_merging", {"input_resolution": side}, [x], [peer()], 0, {"PyTorch": repeated_timer(peer)})
 
 
 def case_of(label: str, setup: Callable[..., Setup], *arguments: Any, **options: Any) -> Case:
@@ -146,6 +155,8 @@ CASES = [
     case_of("32x56x56x96", reverse_roll, 32, 56, 96, 7),
     case_of("64x48x48x256,fp32", reverse_roll, 64, 48, 256, 12, torch.float32),
     case_of("200x56x56x97", reverse_roll, 200, 56, 97, 7),
+    case_of("32x64x64x96", patch_merging, 32, 64, 96),
+    case_of("9x122x122x45", patch_merging, 9, 122, 45),
     # Last, as the profiler that times their peer may leave its hooks in every later CUDA call.
     *(case_of("x".join(map(str, shape)), deformable_conv, *shape) for shape in _MAPS + _OTHER_MAPS),
     case_of("4x256x76x76,stride2,groups4", deformable_conv, 4, 256, 76, 76, outputs=128, stride=2, sets=4),
@@ -181,6 +192,5 @@ def run(cases: Sequence[Case], scratch: Path) -> Iterator[Result]:
             checked(relative_error(*pair), setup.limit, case.name)
             for pair in zip(engine(**inputs).values(), setup.expected, strict=True)
         )
-        timer = kernels_timer if setup.op == "deformable_conv" else engine_timer
-        times = medians({"ours": timer(engine, inputs), **setup.peers})
+        times = medians({"ours": kernels_timer(engine, inputs), **setup.peers})
         yield from (Result(case.name, times["ours"], peer, times[peer], error) for peer in setup.peers)

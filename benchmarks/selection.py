@@ -3,7 +3,7 @@
 import torch
 from torchvision.ops import batched_nms, nms
 
-from benchmarks.measure import graph_timer, stream_timer
+from benchmarks.measure import repeated_timer, stream_timer
 from benchmarks.ops import Setup, case_of, random_values
 
 IOU = 0.5
@@ -12,12 +12,14 @@ IOU = 0.5
 def top_k(shape: tuple[int, ...], k: int, axis: int = -1) -> Setup:
     x = random_values(*shape)
     expected = [result.narrow(axis, 0, k) for result in x.sort(dim=axis, descending=True, stable=True)]
-    return Setup("TopK", {"K": [k], "axis": axis}, [x], expected, 0, {"PyTorch": graph_timer(lambda: x.topk(k, axis))})
+    return Setup(
+        "TopK", {"K": [k], "axis": axis}, [x], expected, 0, {"PyTorch": repeated_timer(lambda: x.topk(k, axis))}
+    )
 
 
 def cumsum(shape: tuple[int, ...], axis: int) -> Setup:
     x = random_values(*shape, dtype=torch.float32)
-    peers = {"PyTorch": graph_timer(lambda: x.cumsum(axis))}
+    peers = {"PyTorch": repeated_timer(lambda: x.cumsum(axis))}
     return Setup("CumSum", {"axis": axis}, [x], [x.double().cumsum(axis)], 1e-4, peers)
 
 
@@ -26,7 +28,7 @@ def scatter_add(shape: tuple[int, int], rows: int) -> Setup:
     data, updates = random_values(*shape), random_values(rows, shape[1])
     indices = torch.randint(shape[0], (rows, 1), device="cuda").expand(-1, shape[1]).contiguous()
     expected = data.double().scatter_add(0, indices, updates.double())
-    peers = {"PyTorch": graph_timer(lambda: data.scatter_add(0, indices, updates))}
+    peers = {"PyTorch": repeated_timer(lambda: data.scatter_add(0, indices, updates))}
     return Setup("ScatterElements", {"reduction": "add"}, [data, indices, updates], [expected], 1e-3, peers)
 
 
@@ -36,7 +38,7 @@ def scatter_rows(shape: tuple[int, int], rows: int) -> Setup:
         random_values(rows, shape[1]),
         torch.randperm(shape[0], device="cuda")[:rows],
     )
-    peers = {"PyTorch": graph_timer(lambda: data.index_copy(0, indices, updates))}
+    peers = {"PyTorch": repeated_timer(lambda: data.index_copy(0, indices, updates))}
     return Setup("ScatterND", {}, [data, indices[:, None], updates], [data.index_copy(0, indices, updates)], 0, peers)
 
 

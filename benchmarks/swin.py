@@ -50,7 +50,7 @@ class Case:
 
 
 CASES = [
-    *(Case("swin-t", batch) for batch in (1, 3, 17, 32, 100, 128)),
+    *(Case("swin-t", batch) for batch in (1, 3, 8, 17, 32, 100, 128)),
     Case("swin-s", 32),
     Case("swin-b", 32),
     Case("swin-b384", 8),
