@@ -4,7 +4,7 @@ import functools
 import multiprocessing
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ import yaml
 import pipeline
 from benchmarks import held_out, models
 from benchmarks.compiled_peer import Peer
-from benchmarks.measure import RUNS, Result, checked, graph_timer, medians, stream_timer, wall_timer
+from benchmarks.measure import RUNS, Result, Timer, checked, graph_timer, medians, stream_timer, wall_timer
 from pipeline.accuracy.limits import DEFAULTS
 from pipeline.backends.cuda import Cuda
 from pipeline.bundle.bundle import Bundle
@@ -30,6 +30,11 @@ UNCAPTURED = ("resnet_dcn", "yolo")
 """A CUDA graph cannot hold torchvision's deformable convolution or its NMS, so these peers are timed as called."""
 KEPT_BOXES = "detections"
 """This output of NMS holds integers that turn on ties, so it is not compared."""
+
+
+def _as_called(function: Callable[[], object]) -> Timer:
+    """Takes few samples, as torchvision's NMS for each class can take a second a call."""
+    return stream_timer(function, warmup=1, runs=3)
 
 
 def _large_batch(model: str) -> int:
@@ -148,7 +153,7 @@ def _run_together(cases: Sequence[Case], scratch: Path) -> Iterator[Result]:
     """Builds the engines and compiles the peers first, so that the GPU is quiet while each is tuned and timed."""
     peers = {
         (name, batch): Peer(
-            functools.partial(_peer_setup, name, batch), stream_timer if name in UNCAPTURED else graph_timer
+            functools.partial(_peer_setup, name, batch), _as_called if name in UNCAPTURED else graph_timer
         )
         for name, batch in {(case.model, case.batch) for case in cases}
     }

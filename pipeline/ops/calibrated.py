@@ -40,14 +40,19 @@ def _decoded(g: Emitter, x: Value, bits: str, step: float) -> Value:
     return g.Gather(g.constant(table, g.context.dtype), g.cast(x, "int32"))
 
 
-class Quantize(Op):
-    """Rounds a map to 8 bits, and saturates."""
+class _Conversion(Op):
+    """Converts a map to or from the 8-bit precision `bits`."""
 
-    op = "quantize"
     internal = elementwise = True
 
     bits: str
     step: float
+
+
+class Quantize(_Conversion):
+    """Rounds a map to 8 bits, and saturates."""
+
+    op = "quantize"
 
     def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
         return [specs["x"].typed("int8")]
@@ -63,14 +68,10 @@ class Quantize(Op):
         return f"int8_t(__nv_cvt_float_to_fp8({steps}, __NV_SATFINITE, __NV_E4M3))"
 
 
-class Dequantize(Op):
+class Dequantize(_Conversion):
     """Returns the values of a map that `quantize` has made."""
 
     op = "dequantize"
-    internal = elementwise = True
-
-    bits: str
-    step: float
 
     def infer(self, specs: Specs, domain: Domain) -> list[Spec]:
         return [specs["x"].typed("float32")]

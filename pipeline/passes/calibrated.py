@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from pipeline.base.targets import Target
-from pipeline.config.schema import EIGHT_BIT
 from pipeline.ir import Kernel, Namer, Network, Node, Rewriter, Tensor
 from pipeline.ir.op import Op, to_channels_first, to_channels_last
 from pipeline.ops.calibrated import CalibratedConv, Dequantize, Quantize
@@ -19,13 +18,14 @@ from pipeline.passes.fusing import Fuser, covering
 
 
 def _has_kernel(network: Network, node: Node, target: Target) -> bool:
-    plain = type(node.op) is Conv2d and node.precision in EIGHT_BIT and not node.x.known
+    if type(node.op) is not Conv2d or node.x.known:
+        return False
     context = network.context(node)
-    return plain and isinstance(node.op, Conv2d) and node.op.convolution(context).takes_eight_bits(context, target)
+    return node.op.convolution(context).takes_eight_bits(context, target)
 
 
 def worth_calibrating(network: Network, plugins: Collection[Node], target: Target) -> set[Node]:
-    """Returns those of these plugins that are convolutions which gain from 8 bits.
+    """Returns those of these 8-bit plugins that are convolutions which gain from 8 bits.
 
     A 1 x 1 convolution is bound by memory, so it gains only where the maps stay in 8 bits. That is taken to be so if
     element-wise ops and other such convolutions connect it to one with a larger filter.

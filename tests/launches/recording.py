@@ -52,7 +52,7 @@ CARDS = {
 }
 DISTINCT = (75, 80, 89, 90, 120)
 """Between them, these take every branch on the architecture in the kernels, and have every size of shared memory."""
-SPILLS = {"window_attention_kernel": 32, "tensor_core_kernel": 16, "scan_tiles": 4, "suppress": 4}
+SPILLS = {"window_attention_kernel": 32, "tensor_core_kernel": 16, "scan_tiles": 4}
 """The most bytes that these kernels spill on sm_80 and sm_89, in any of their forms. The others spill none."""
 
 

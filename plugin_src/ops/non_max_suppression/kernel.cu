@@ -61,7 +61,7 @@ struct Groups {
   int64_t *kept, *starts;  // [count]: how many boxes a group keeps, and how many the groups before it do
 };
 
-__global__ void __launch_bounds__(kSuppressThreads)
+__global__ void __launch_bounds__(kSuppressThreads, 2)
     suppress(Groups groups, const float* boxes, const int64_t* limit, const float* iou_threshold, bool centred) {
   __shared__ Box chunk[kChunk];
   __shared__ ChunkMask rivals[kChunk];  // the earlier boxes of the chunk that overlap each one
