@@ -123,6 +123,6 @@ def fuse_quantizers(graph: Fuser) -> None:
     """Has each kernel with an `out_step` write 8 bits, and read its residual in 8 bits, where those are wanted."""
     for host in graph.nodes:
         if host.impl == "plugin" and host.op.gemm:
-            kernel = host.kernel or host.op.kernel(graph.context(host))
+            kernel = graph.kernel_of(host)
             if kernel and "out_step" in kernel.attrs:
                 _take_conversions(graph, host, kernel)

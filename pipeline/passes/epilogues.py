@@ -79,6 +79,6 @@ def fuse_casts(graph: Fuser) -> None:
 def fuse_epilogues(graph: Fuser) -> None:
     for host in graph.nodes:
         if host.impl == "plugin" and host.op.gemm:
-            kernel = host.kernel or host.op.kernel(graph.context(host))
+            kernel = graph.kernel_of(host)
             if kernel and kernel.open_epilogue:
                 _fuse(graph, host, kernel)

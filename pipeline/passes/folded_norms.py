@@ -112,7 +112,7 @@ def fold_norms(graph: Fuser) -> None:
     readers = {layer: norm for norm in norms for layer in graph.users(norm.result)}
     changed = {}
     for old in dict.fromkeys([*readers, *graph.producers(moments)]):
-        node, kernel = old, old.kernel or old.op.kernel(graph.context(old))
+        node, kernel = old, graph.kernel_of(old)
         assert kernel
         if old in readers:
             node = _reading_moments(graph, old, kernel, readers[old], moments[readers[old].x])

@@ -22,6 +22,10 @@ class Fuser(Rewriter):
         expect(not native, f"{''.join(native[:1])} is native")
         return True
 
+    def kernel_of(self, node: Node) -> Kernel | None:
+        """Returns the kernel that an earlier fusion gave a node, or else its op's own."""
+        return node.kernel or node.op.kernel(self.context(node))
+
     def alike(self, spec: Spec, other: Spec) -> bool:
         """Tells whether two types are the same, however their sizes are written."""
         return spec.shaped() == other.shaped() and self.domain.same_shape(spec.shape, other.shape)
